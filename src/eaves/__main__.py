@@ -1,0 +1,3 @@
+from eaves.cli import app
+
+app(prog_name="eaves")

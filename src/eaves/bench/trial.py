@@ -1,0 +1,131 @@
+"""One layer's inputs on one device, and the check of results against the definition."""
+
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eaves.bench.devices.base import Array, Device
+from eaves.bench.layers import Arrays, Layer
+from eaves.runtime.accuracy import Expected, as_float64, assert_close
+
+BLOCK_LENGTH = 262_147  # prime, so that no row or channel repeats its neighbour
+SAMPLE_SIZE = 1 << 17  # the definition is slow, so it sees about this many values, or one whole slice
+PEER_TOLERANCE = 0.03  # peers may round at every step; this only shows that they compute the same thing
+
+
+class Contender(NamedTuple):
+    forward: Callable[[], Array]
+    train: Callable[[], Arrays] | None = None  # `y` and the gradients, as `dx` and so on
+
+
+class Trial:
+    def __init__(self, layer: Layer, device: Device) -> None:
+        self.layer, self.device = layer, device
+        order = layer.memory_order
+        stored_shape, axes = tuple(layer.shape[axis] for axis in order), tuple(np.argsort(order).tolist())
+        self.parameters = layer.parameters(np.random.default_rng(0))
+        self.inputs: Arrays = {name: device.upload(host) for name, host in self.parameters.items()}
+        for seed, name in enumerate([*layer.tensors, "dy"], start=1):
+            self.inputs[name] = device.tile(_random_block(seed, layer.dtype), stored_shape, axes)
+        self._slices = _spread_slices(layer)
+
+    def eaves(self) -> Contender:
+        if self.device.has_tensors:
+            return self.with_autograd(self.layer.forward)
+        return Contender(partial(self.layer.forward, self.inputs), partial(self.layer.train, self.inputs))
+
+    def with_autograd(self, forward: Callable[[Arrays], Array]) -> Contender:
+        from torch.autograd import grad
+
+        leaves = [self.inputs[name].detach().requires_grad_() for name in self.layer.differentiable]
+        inputs = self.inputs | dict(zip(self.layer.differentiable, leaves, strict=True))
+        names = ["y", *self._gradient_names]
+
+        def train() -> Arrays:
+            y = forward(inputs)
+            return dict(zip(names, (y, *grad(y, leaves, inputs["dy"])), strict=True))
+
+        return Contender(partial(forward, self.inputs), train)
+
+    def check(self, contender: Contender) -> None:
+        """Raise `AssertionError` unless every result obeys the accuracy rule."""
+        y = self._sample(contender.forward())
+        if contender.train and "train" in self.layer.passes:
+            results = contender.train()
+            found = {name: self._sample(results[name]) for name in ("y", *self._gradient_names)}
+            self._expected = self.layer.train(self._sampled_inputs, self.layer.reference, found["y"])
+            if not np.array_equal(y, found["y"]):
+                _assert_close("y outside training", y, self._expected["y"])
+        else:
+            found = {"y": y}
+        for name, values in found.items():
+            _assert_close(name, values, self._expected[name])
+
+    def check_peer(self, contender: Contender) -> None:
+        """Raise `AssertionError` if `y` or `dx` is far off."""
+        results = contender.train() if contender.train and "train" in self.layer.passes else {"y": contender.forward()}
+        for name in results.keys() & {"y", "dx"}:
+            value = self._expected[name].value
+            error = np.abs(as_float64(self._sample(results[name])) - value).sum()
+            if not error <= PEER_TOLERANCE * np.abs(value).sum():
+                raise AssertionError(f"{name} is off by {error / np.abs(value).sum():.0%} on average.")
+
+    @property
+    def _gradient_names(self) -> list[str]:
+        return [f"d{name}" for name in self.layer.differentiable]
+
+    @cached_property
+    def _expected(self) -> dict[str, Expected]:
+        """`check` replaces this with gradients that follow the `y` under test."""
+        y = self.layer.forward(self._sampled_inputs, self.layer.reference)
+        trains = "train" in self.layer.passes
+        return self.layer.train(self._sampled_inputs, self.layer.reference, y.value) if trains else {"y": y}
+
+    @cached_property
+    def _sampled_inputs(self) -> Arrays:
+        sampled = {name: self._sample(self.inputs[name]) for name in (*self.layer.tensors, "dy")}
+        return sampled | {
+            name: host if host.dtype.kind == "i" else self._sample_channels(host)
+            for name, host in self.parameters.items()
+        }
+
+    def _sample(self, array: Array) -> NDArray[Any]:
+        is_parameter = tuple(array.shape) != tuple(self.layer.shape)
+        part = array if is_parameter else array[self._slices]
+        host = part if isinstance(part, np.ndarray) else self.device.download(part)
+        return self._sample_channels(host) if is_parameter else np.ascontiguousarray(host)
+
+    def _sample_channels(self, host: NDArray[Any]) -> NDArray[Any]:
+        axes = self.layer.independent_axes
+        channels = np.arange(host.shape[-1]).reshape([self.layer.shape[axis] for axis in axes])
+        return host[..., channels[tuple(self._slices[axis] for axis in axes)].ravel()]
+
+
+@cache
+def _random_block(seed: int, dtype: str) -> NDArray[Any]:
+    return np.random.default_rng(seed).standard_normal(BLOCK_LENGTH).astype(dtype)
+
+
+def _spread_slices(layer: Layer) -> tuple[slice, ...]:
+    """Evenly spaced slices that end on the last index, where a kernel's tail is."""
+    slices = [slice(None)] * len(layer.shape)
+    axes = sorted(layer.independent_axes, key=lambda axis: layer.shape[axis])
+    room = SAMPLE_SIZE * prod(layer.shape[axis] for axis in axes) / prod(layer.shape)
+    for done, axis in enumerate(axes):
+        last = layer.shape[axis] - 1
+        count = max(1, min(last + 1, int(room ** (1 / (len(axes) - done)))))
+        step = last // (count - 1) if count > 1 else 1
+        slices[axis] = slice(last - step * (count - 1), None, step)
+        room /= count
+    return tuple(slices)
+
+
+def _assert_close(name: str, found: NDArray[Any], expected: Expected) -> None:
+    try:
+        assert_close(found, expected)
+    except AssertionError as error:
+        raise AssertionError(f"{name}: {error}") from None

@@ -1,0 +1,166 @@
+"""The `eaves` command."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from eaves.bench.devices import DeviceName, find_all_devices, find_devices, open_device
+from eaves.bench.layers import LAYERS, Workload, layer_of, name_of
+from eaves.bench.measure import measure
+from eaves.bench.peers import PEERS, choose_peers
+from eaves.bench.results import OURS, Report, installed_versions
+from eaves.bench.tables import new_table, one_line, print_problems, print_report
+from eaves.bench.workloads import CHECKS, PACKAGED, SWEEPS, load_workloads, select, sweep_workloads
+from eaves.runtime import cache
+from eaves.runtime.extras import require
+
+app = typer.Typer(
+    help="Softmax, LRN, batch norm and row convolution on CPU, CUDA and OpenCL.",
+    no_args_is_help=True,
+    add_completion=False,
+)
+
+Patterns = Annotated[list[str] | None, typer.Argument(help="Layers or globs over workload names, such as 'bn-*'.")]
+ONE_SHAPE = "One shape"
+
+
+@app.command()
+def info() -> None:
+    """Show the devices, the versions and the kernel cache."""
+    console = Console(highlight=False)
+    console.print("Devices", style="bold")
+    for device in find_all_devices():
+        console.print(f"  {device.backend:<12}{device.hardware}", markup=False)
+    console.print("Versions", style="bold")
+    for package, version in installed_versions().items():
+        console.print(f"  {package:<12}{version}")
+    sizes = [path.stat().st_size for path in cache.folder().rglob("*") if path.is_file()]
+    console.print("Kernel cache", style="bold")
+    console.print(f"  {cache.folder()}: {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB", markup=False, soft_wrap=True)
+
+
+@app.command()
+def check(
+    patterns: Patterns = None,
+    device: Annotated[DeviceName | None, typer.Option(help="Only devices of this kind.")] = None,
+) -> None:
+    """Compare every operation on every device with its float64 definition. Exits with 1 on a mismatch."""
+    console = Console(highlight=False)
+    with _as_usage_error():
+        workloads = select(json.loads(CHECKS.read_text()), patterns or [])
+        devices = (find_devices(device) or [open_device(device)]) if device else find_all_devices()
+    failed = False
+    for target in devices:
+        console.print(f"\n{target.hardware}", style="bold", markup=False)
+        table = new_table(f"Through {target.backend}", "case", "type", "result")
+        results = [measure(workload, target, timed=False) for workload in _with_progress(workloads, console)]
+        for result in results:
+            verdict = "[red]FAILED" if result.failures else "[yellow]skipped" if result.skipped else "[green]ok"
+            table.add_row(result.name, result.workload["dtype"], verdict)
+        console.print(table)
+        for result in results:
+            print_problems(result, console)
+        failed |= any(result.failures for result in results)
+    raise typer.Exit(int(failed))
+
+
+@app.command()
+def bench(
+    patterns: Patterns = None,
+    device: Annotated[
+        DeviceName, typer.Option(help="'numpy' is the CPU without PyTorch. PYOPENCL_CTX picks among OpenCL devices.")
+    ] = "cpu",
+    peers: Annotated[
+        str | None,
+        typer.Option(help=f"'none', or some of {', '.join(PEERS)}, joined by commas.", show_default="all installed"),
+    ] = None,
+    workloads_file: Annotated[
+        Path, typer.Option("--workloads", help="A JSON file of workloads.", exists=True, show_default=False)
+    ] = PACKAGED,
+    sweep: Annotated[str | None, typer.Option(help=f"One of {', '.join(SWEEPS)}.")] = None,
+    op: Annotated[str, typer.Option(help=f"One of {', '.join(LAYERS)}.", rich_help_panel=ONE_SHAPE)] = "softmax",
+    shape: Annotated[str | None, typer.Option(help="Such as 64,96,55,55.", rich_help_panel=ONE_SHAPE)] = None,
+    dtype: Annotated[str, typer.Option(help="Any of the four float types.", rich_help_panel=ONE_SHAPE)] = "float32",
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", help="Such as axis=1, relu=true or layout=channels_last.", rich_help_panel=ONE_SHAPE),
+    ] = None,
+    check: Annotated[bool, typer.Option(help="Compare a sample of each result with the definition.")] = True,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Draw the results here, as .png, .svg or .pdf.")] = None,
+) -> None:
+    """Time the layers beside a copy and other libraries. Exits with 1 if a result of Eaves is wrong."""
+    console = Console(highlight=False)
+    with _as_usage_error():
+        _check_outputs(json_file, chart)
+        if not shape and (op != "softmax" or dtype != "float32" or settings):
+            raise ValueError("--op, --dtype and --set describe one shape, so they need --shape.")
+        target = open_device(device)
+        chosen_peers = choose_peers(target, None if peers is None else [] if peers == "none" else peers.split(","))
+        if shape:
+            workloads = [_one_shape(op, shape, dtype, settings or [])]
+        else:
+            found = sweep_workloads(sweep, target.is_gpu) if sweep else load_workloads(workloads_file, target.is_gpu)
+            workloads = select(found, patterns or [])
+        for workload in workloads:
+            layer_of(workload)
+
+    report = Report(target.backend, target.hardware, installed_versions(), check)
+    for workload in _with_progress(workloads, console):
+        report.results.append(measure(workload, target, chosen_peers, check=check))
+        console.print(one_line(report.results[-1]), style="dim", markup=False)
+        if json_file:  # after each workload, so that a run cut short keeps what it measured
+            report.save(json_file)
+    print_report(report, console)
+    if chart:
+        from eaves.bench.chart import save_chart
+
+        save_chart(report, chart)
+    raise typer.Exit(int(any(OURS in result.failures for result in report.results)))
+
+
+def _one_shape(op: str, shape: str, dtype: str, settings: list[str]) -> Workload:
+    if not all(length.strip().isdigit() for length in shape.split(",")):
+        raise ValueError(f"--shape is {shape!r}, and should be lengths joined by commas, such as 64,1000.")
+    lengths = [int(length) for length in shape.split(",")]
+    workload: Workload = {"name": f"{op}-{'x'.join(map(str, lengths))}", "op": op, "shape": lengths, "dtype": dtype}
+    for setting in settings:
+        key, _, workload[key] = setting.partition("=")
+        with suppress(json.JSONDecodeError):  # a bare word is a string
+            workload[key] = json.loads(workload[key])
+    return workload
+
+
+def _check_outputs(json_file: Path | None, chart: Path | None) -> None:
+    """Before the run, which may take minutes."""
+    for path in (json_file, chart):
+        if path and not path.parent.is_dir():
+            raise ValueError(f"There is no folder {path.parent} to write {path.name} in.")
+    if chart:
+        require("matplotlib", extra="bench")
+        if chart.suffix not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--chart is {chart}, and should end in .png, .svg or .pdf.")
+
+
+def _with_progress(workloads: list[Workload], console: Console) -> Iterator[Workload]:
+    columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # Redrawn only between workloads: a thread that draws would disturb the timings.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(workloads))
+        for done, workload in enumerate(workloads):
+            progress.update(task, completed=done, description=name_of(workload), refresh=True)
+            yield workload
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, ModuleNotFoundError) as error:
+        raise typer.BadParameter(str(error)) from None
