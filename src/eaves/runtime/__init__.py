@@ -1,0 +1,1 @@
+"""What the operations share. It knows none of them."""

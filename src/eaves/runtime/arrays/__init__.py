@@ -1,0 +1,30 @@
+"""The libraries whose arrays Eaves takes. None is imported before one of its arrays comes."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from eaves.runtime.arrays.host import KIND as HOST
+from eaves.runtime.arrays.kind import Kind
+
+__all__ = ["HOST", "is_tensor", "kinds"]
+
+_LIBRARIES = (("torch", "Tensor", "tensor"), ("cupy", "ndarray", "cupy"), ("pyopencl.array", "Array", "opencl"))
+
+
+class _Kinds(dict[type, Kind]):
+    def __missing__(self, array_type: type) -> Kind:
+        kind: Kind = HOST
+        for library, class_name, module in _LIBRARIES:
+            if library in sys.modules and issubclass(array_type, getattr(sys.modules[library], class_name)):
+                kind = import_module(f"{__name__}.{module}").KIND
+        self[array_type] = kind
+        return kind
+
+
+kinds = _Kinds()
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is a PyTorch tensor, in a form that `torch.compile` can trace."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)

@@ -1,0 +1,1 @@
+"""CPU kernels: a small vector language, its compiler, and threads."""

@@ -1,0 +1,1 @@
+"""One C source for CUDA and OpenCL, and a launcher for each."""

@@ -1,0 +1,44 @@
+"""Compiled kernels on disk. A cache that is read-only, full or corrupt costs a compilation and nothing more."""
+
+import hashlib
+import os
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+# Held while planning and compiling. A fork waits for it, so that no child inherits a half-built kernel.
+build_lock = threading.RLock()
+os.register_at_fork(before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release)
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("EAVES_CACHE_DIR") or platformdirs.user_cache_dir("eaves"))
+
+
+def cached(backend: str, key: str, build: Callable[[], bytes]) -> bytes:
+    """The code stored under `key`, which must hold everything that the code depends on."""
+    path = folder() / backend / hashlib.sha256(key.encode()).hexdigest()
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _seal(path, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    code = build()
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(_seal(path, code) + code)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return code
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()

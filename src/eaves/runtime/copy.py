@@ -1,0 +1,112 @@
+"""The one strided copy, for layouts that no kernel reads or writes directly."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from eaves.runtime.dtypes import DType
+from eaves.runtime.gpu.source import MOST_DIMS
+from eaves.runtime.plan import GpuKernel, Grid, Plan, Tasks
+from eaves.runtime.view import View, ceil_div, memory_order, merge_axes
+
+_SOURCE = Path(__file__).parent / "gpu" / "copy.cl"
+_GPU_TILE = 32
+_GPU_ITEMS = 4
+_CPU_TILE = (64, 256)
+
+
+def copy_of(plan: Plan, source: View, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
+    """A gapless copy, with its axes in `order` (slowest first; by default as they lie)."""
+    order = memory_order(source.shape, source.strides) if order is None else order
+    destination = plan.empty(source.shape, source.dtype if dtype is None else dtype, order)
+    copy(plan, destination, source)
+    return destination
+
+
+def copy(plan: Plan, destination: View, source: View) -> None:
+    """Copy between views of one shape that do not overlap. Differing float types are converted."""
+    if destination.size == 0:
+        return
+    views = _tiled(destination, source)
+    real = plan.real
+    plan.compute_in(destination.dtype, source.dtype)
+    (_copy_on_cpu if plan.on_cpu else _copy_on_gpu)(plan, *views)
+    plan.real = real
+
+
+def fill(plan: Plan, destination: View, value: float) -> None:
+    if destination.size == 0:
+        return
+    (flat,), _ = merge_axes([destination], memory_order(destination.shape, destination.strides))
+    if plan.on_cpu:
+        from eaves.runtime.cpu import copy as kernels
+
+        plan.launch(kernels.fill, Tasks(flat.size // flat.shape[-1], flat.nbytes), destination=flat, value=float(value))
+        return
+    threads = min(256, plan.target.max_threads)
+    for (part,) in _within_dims([flat]):
+        plan.launch(
+            GpuKernel(_SOURCE, "fill"),
+            Grid(ceil_div(part.size, threads), threads),
+            {"AXES": part.ndim},
+            destination=part,
+            destination_strides=part.strides,
+            shape=part.shape,
+            count=part.size,
+            value=value,
+        )
+
+
+def _tiled(destination: View, source: View) -> list[View]:
+    """The views with the destination's fastest axis last, and the source's fastest (if another) before it."""
+    views, _ = merge_axes([destination, source], memory_order(destination.shape, destination.strides))
+    order = list(range(views[0].ndim))
+    fastest = min(order, key=lambda axis: abs(views[1].strides[axis]) or math.inf)
+    if fastest != order[-1]:
+        order.remove(fastest)
+        order.insert(-1, fastest)
+    return [view.permute(order) for view in views]
+
+
+def _copy_on_cpu(plan: Plan, destination: View, source: View) -> None:
+    from eaves.runtime.cpu import copy as kernels
+
+    if destination.ndim == 1:
+        destination, source = destination.unsqueeze(0), source.unsqueeze(0)
+    tiles = math.prod((*destination.shape[:-2], *map(ceil_div, destination.shape[-2:], _CPU_TILE)))
+    plan.launch(
+        kernels.copy, Tasks(tiles, 4 * source.nbytes), {"tile": _CPU_TILE}, destination=destination, source=source
+    )
+
+
+def _copy_on_gpu(plan: Plan, destination: View, source: View) -> None:
+    threads = min(256, plan.target.max_threads)
+    for to, of in _within_dims([destination, source]):
+        transposes = to.ndim > 1 and min(to.shape[-2:]) >= 8 and 0 < abs(of.strides[-2]) < abs(of.strides[-1])
+        if transposes:
+            name, groups = "copy_tiles", math.prod((*to.shape[:-2], *(ceil_div(n, _GPU_TILE) for n in to.shape[-2:])))
+        else:
+            name, groups = "copy", ceil_div(to.size, threads * _GPU_ITEMS)
+        plan.launch(
+            GpuKernel(_SOURCE, name),
+            Grid(groups, threads),
+            {"AXES": to.ndim, "TILE": _GPU_TILE, "ITEMS": _GPU_ITEMS},
+            destination=to,
+            source=of,
+            destination_strides=to.strides,
+            source_strides=of.strides,
+            shape=to.shape,
+        )
+
+
+def _within_dims(views: list[View]) -> list[list[View]]:
+    """Parts of the views that have no more axes than a GPU kernel takes."""
+    extra = views[0].shape[: max(views[0].ndim - MOST_DIMS, 0)]
+    parts = []
+    for indices in itertools.product(*map(range, extra)):
+        part = views
+        for index in indices:
+            part = [view.select(0, index) for view in part]
+        parts.append(part)
+    return parts

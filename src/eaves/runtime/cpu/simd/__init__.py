@@ -1,0 +1,66 @@
+"""The language of CPU kernels.
+
+A kernel is a Python function that runs once, at compile time, and emits LLVM instructions as it goes. So Python's own
+`if`, `for` and lists choose and unroll code, while `loop`, `spans`, `when` and `Var` make run-time control flow.
+A `Value` made inside a run-time loop or branch is not valid after it: carry results out in a `Var`.
+
+    def scale(tasks: Iterable[Value], x: Array, y: Array, factor: Value, *, negate: bool) -> None:
+        for row in tasks:
+            for span in spans(x.shape[1]):
+                y[row, span] = x[row, span] * (-factor if negate else factor)
+"""
+
+from eaves.runtime.cpu.simd.array import Array, Span, spans, stack, unravel
+from eaves.runtime.cpu.simd.control import branches, loop, repeat_while, when
+from eaves.runtime.cpu.simd.functions import exp, fma, log, log1p, sigmoid, silu, silu_slope, sqrt
+from eaves.runtime.cpu.simd.shuffles import across, shuffle
+from eaves.runtime.cpu.simd.value import (
+    Operand,
+    Value,
+    Var,
+    ceil_div,
+    intrinsic,
+    iota,
+    lanes,
+    maximum,
+    minimum,
+    real,
+    real_type,
+    splat,
+    where,
+)
+
+__all__ = [
+    "Array",
+    "Operand",
+    "Span",
+    "Value",
+    "Var",
+    "across",
+    "branches",
+    "ceil_div",
+    "exp",
+    "fma",
+    "intrinsic",
+    "iota",
+    "lanes",
+    "log",
+    "log1p",
+    "loop",
+    "maximum",
+    "minimum",
+    "real",
+    "real_type",
+    "repeat_while",
+    "shuffle",
+    "sigmoid",
+    "silu",
+    "silu_slope",
+    "spans",
+    "splat",
+    "sqrt",
+    "stack",
+    "unravel",
+    "when",
+    "where",
+]

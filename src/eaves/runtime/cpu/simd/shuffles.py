@@ -1,0 +1,20 @@
+"""Moving values between the lanes of vectors."""
+
+from collections.abc import Callable, Iterable
+
+from eaves.runtime.cpu.simd.value import Operand, Trace, Value, constant_vector, unify
+
+
+def shuffle(first: Value, order: Iterable[int], second: Operand = 0) -> Value:
+    """The lanes that `order` names. Those of `second` are numbered after those of `first`."""
+    a, b = unify(first, second)
+    return Value(Trace.builder.shuffle_vector(a.ir, b.ir, constant_vector(list(order)).ir))
+
+
+def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Fold a vector's lanes into a scalar, half against half."""
+    count = vector.count or 0
+    while count > 1:
+        count //= 2
+        vector = combine(shuffle(vector, range(count)), shuffle(vector, range(count, 2 * count)))
+    return vector[0]

@@ -1,0 +1,43 @@
+"""Show which kernels and copies a call runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+
+from eaves.runtime.plan import Launch
+
+
+class Launches(list[Launch]):
+    """A list of launches that prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [("backend", "kernel", "geometry", "constants"), *map(_cells, self)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    __repr__ = __str__
+
+
+def _cells(launch: Launch) -> tuple[str, ...]:
+    values = ((field, getattr(launch.geometry, field.name)) for field in fields(launch.geometry))
+    geometry = " ".join(f"{field.name}={value}" for field, value in values if value != field.default)
+    constants = " ".join(f"{name}={value}" for name, value in launch.constants.items())
+    return launch.backend, launch.kernel, geometry, constants
+
+
+# Shared by all threads, because PyTorch runs backward passes on threads of its own.
+listeners: dict[int, Launches] = {}
+
+
+@contextmanager
+def explain() -> Iterator[Launches]:
+    """Collect each kernel and copy that Eaves runs, on any thread, inside the block.
+
+    Every entry has `.backend`, `.kernel`, `.geometry` and `.constants`. The list prints as a table.
+    """
+    launches = Launches()
+    listeners[id(launches)] = launches
+    try:
+        yield launches
+    finally:
+        del listeners[id(launches)]

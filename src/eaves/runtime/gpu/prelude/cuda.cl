@@ -1,0 +1,61 @@
+// The dialect that kernels are written in, as CUDA. opencl.cl defines the same names.
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef long long i64;
+typedef unsigned long long u64;
+
+#if CLUSTER > 1
+#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, RESIDENT_GROUPS) __cluster_dims__(CLUSTER)
+#else
+#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, RESIDENT_GROUPS)
+#endif
+#define INLINE static __device__ __forceinline__
+#define GLOBAL
+#define LOCAL  // Qualifies a pointer to SHARED memory.
+#define SHARED __shared__
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(128) uchar name[]
+#define ALIGNED(bytes) __align__(bytes)
+#define RESTRICT __restrict__
+#define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
+
+#define as_float __uint_as_float
+#define as_uint __float_as_uint
+#define as_double(bits) __longlong_as_double(bits)
+#define as_ulong(value) ((u64)__double_as_longlong(value))
+
+INLINE int thread_id() { return threadIdx.x; }
+INLINE i64 group_id() { return blockIdx.x; }
+INLINE i64 group_count() { return gridDim.x; }
+INLINE void sync_group() { __syncthreads(); }
+
+// A launch with `Grid.early` may start once every group of the one before has called `admit_next_kernel` or ended.
+// It must call `await_previous_kernel` before it touches memory that any earlier launch may use.
+INLINE void admit_next_kernel()
+{
+#if ARCH >= 90
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_previous_kernel()
+{
+#if ARCH >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#if CLUSTER > 1
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same shared variable in another group of the cluster. That group must have started, and must not have ended.
+template <typename T> INLINE T *in_peer(T *shared, int rank)
+{
+    T *peer;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(shared), "r"(rank));
+    return peer;
+}
+#endif

@@ -1,0 +1,32 @@
+// The dialect that kernels are written in, as OpenCL C. cuda.cl defines the same names, and says what they do.
+
+#if HAS_FP64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#if HAS_SUBGROUPS
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#endif
+
+typedef long i64;
+typedef ulong u64;
+
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
+#define INLINE static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define LOCAL __local
+#define SHARED __local
+#define DYNAMIC_SHARED(name) __local uchar name[SHARED_BYTES] __attribute__((aligned(16)))
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define RESTRICT restrict
+#if ARCH
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL  // Left to the compiler: forcing it makes CPU devices compile several times as long.
+#endif
+
+INLINE int thread_id() { return get_local_id(0); }
+INLINE i64 group_id() { return get_group_id(0); }
+INLINE i64 group_count() { return get_num_groups(0); }
+INLINE void sync_group() { barrier(CLK_LOCAL_MEM_FENCE); }
+INLINE void admit_next_kernel() {}
+INLINE void await_previous_kernel() {}

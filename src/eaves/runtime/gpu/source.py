@@ -1,0 +1,126 @@
+"""From a launch to the text that a compiler gets, and to the bytes of its arguments.
+
+A kernel is written `KERNEL name(parameters)`, with its braces alone on their lines. A pointer to `name_t` takes a view
+of any type, and `name_t` becomes that type. Other parameters are plain pointers, `real`, `int`, `i64` or `Dims`.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from eaves.runtime.dtypes import float64
+from eaves.runtime.plan import GpuKernel, Grid, Launch, Target
+from eaves.runtime.view import View
+
+MOST_DIMS = 6
+
+_PRELUDE = Path(__file__).parent / "prelude"
+_KERNEL = re.compile(r"^KERNEL (\w+)\((.*?)\)\n\{(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_COMMENT = re.compile(r"//.*")
+_ELEMENTS = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "int8": "s8",
+    "uint8": "s8",
+    "int32": "s32",
+    "int64": "s64",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    is_pointer: bool
+
+    def pack(self, value: Any, launch: Launch) -> bytes:
+        if self.type == "Dims":
+            return struct.pack(f"{MOST_DIMS}q", *value, *[0] * (MOST_DIMS - len(value)))
+        if self.type == "real":
+            return launch.real.type(value).tobytes()
+        return struct.pack({"int": "i", "i64": "q"}[self.type], value)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that decides a kernel's compiled code, but for the device."""
+
+    kernel: GpuKernel
+    constants: tuple[tuple[str, int], ...]
+    types: tuple[tuple[str, str], ...]
+
+    @staticmethod
+    def of(launch: Launch) -> "Variant":
+        kernel, grid = launch.code, launch.geometry
+        assert isinstance(kernel, GpuKernel)
+        assert isinstance(grid, Grid)
+        declared = parameters(kernel)
+        assert {parameter.name for parameter in declared} == set(launch.arguments), f"arguments of {kernel.name}"
+        tensors = [(p.type, launch.arguments[p.name]) for p in declared if p.is_pointer and p.type.endswith("_t")]
+        given = {(name, _ELEMENTS[view.dtype.name]) for name, view in tensors if isinstance(view, View)}
+        assert len(given) == len(dict(given)), f"views that share a type in {kernel.name} differ in dtype"
+        constants = {
+            "VEC": 1,
+            **launch.constants,
+            "GROUP": grid.threads,
+            "CLUSTER": grid.cluster,
+            "RESIDENT_GROUPS": grid.resident,
+            "SHARED_BYTES": grid.shared_bytes if launch.backend == "opencl" else 0,
+            "REAL_IS_DOUBLE": launch.real == float64,
+        }
+        types = {name: _ELEMENTS[launch.real.name] for name, _ in tensors} | dict(given)
+        return Variant(kernel, tuple((name, int(value)) for name, value in constants.items()), tuple(types.items()))
+
+    def text(self, target: Target) -> str:
+        device = {
+            "ARCH": target.arch,
+            "HAS_FP64": target.fp64,
+            "HAS_SUBGROUPS": target.subgroups,
+            "MOST_DIMS": MOST_DIMS,
+        }
+        defines = [f"#define {name} {int(value)}" for name, value in (*device.items(), *self.constants)]
+        prelude = [_read(_PRELUDE / f"{part}.cl") for part in (target.backend, "math", "memory", "reduce")]
+        types = [f"typedef {element} {name};" for name, element in self.types]
+        code = _KERNEL.sub(lambda match: self._entry(match, target), _read(self.kernel.path))
+        return "\n".join([*defines, *prelude, *types, code])
+
+    def _entry(self, match: re.Match[str], target: Target) -> str:
+        name, declarations, body = match.groups()
+        if name != self.kernel.name:
+            return "\n" * match[0].count("\n")
+        if target.backend != "opencl":
+            return match[0]
+        # OpenCL passes whole buffers, so each pointer gets a byte offset too.
+        pointers = [parameter for parameter in parameters(self.kernel) if parameter.is_pointer]
+        offsets = "".join(f", i64 {p.name}_byte_offset" for p in pointers)
+        shifts = "".join(
+            f"{p.name} = (GLOBAL {p.type} *)((GLOBAL char *){p.name} + {p.name}_byte_offset);" for p in pointers
+        )
+        return f"KERNEL {name}({declarations}{offsets})\n{{{shifts}{body}}}"
+
+
+@cache
+def parameters(kernel: GpuKernel) -> tuple[Parameter, ...]:
+    declarations = {match[1]: match[2] for match in _KERNEL.finditer(_read(kernel.path))}[kernel.name]
+    found = []
+    for declaration in _COMMENT.sub("", declarations).split(","):
+        *_, type_name, name = (word for word in re.findall(r"\w+", declaration) if word != "RESTRICT")
+        found.append(Parameter(name, type_name, "*" in declaration))
+    return tuple(found)
+
+
+@cache
+def _read(path: Path) -> str:
+    text = path.read_text()
+
+    def included(match: re.Match[str]) -> str:
+        line = text.count("\n", 0, match.end()) + 2
+        return f'{_read(path.parent / match[1])}\n#line {line} "{path.name}"'
+
+    return f'#line 1 "{path.name}"\n{_INCLUDE.sub(included, text)}'

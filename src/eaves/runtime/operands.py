@@ -1,0 +1,123 @@
+"""From arrays as users hold them to views that kernels can take: checked, aligned, and free of overlap."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from eaves.runtime.arrays.kind import Operand
+from eaves.runtime.copy import copy, copy_of
+from eaves.runtime.dtypes import FLOAT_NAMES, FLOATS, int8, int32, int64, uint8
+from eaves.runtime.plan import Plan
+from eaves.runtime.view import ALIGNMENT, View, is_dense, memory_order
+
+_INTEGERS = frozenset({int8, uint8, int32, int64})
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a planner says of its array parameters, by name."""
+
+    writes: Collection[str] = ()
+    integers: Collection[str] = ()
+    """These may hold integers, and the planner checks their type. All others must hold floats."""
+    in_place: Collection[tuple[str, str]] = ()
+    """Pairs (written, read) that the kernels get right when the two are the very same elements."""
+
+
+def check(operands: Mapping[str, Operand], roles: Roles) -> None:
+    lead_name, lead = next(iter(operands.items()))
+    written: dict[str, Operand] = {}
+    for name, operand in operands.items():
+        if operand.device is not lead.device:
+            raise ValueError(f"{name} must be where {lead_name} is, on {lead.device}, not on {operand.device}")
+        if operand.dtype not in FLOATS and not (name in roles.integers and operand.dtype in _INTEGERS):
+            wanted = "int32 or int64 (int8 for quantized data)" if name in roles.integers else FLOAT_NAMES
+            raise TypeError(f"{name} must have dtype {wanted}, not {operand.dtype}")
+        if name not in roles.writes:
+            continue
+        if not operand.writable:
+            raise ValueError(f"{name} must be writable, but is read-only")
+        if _overlaps_itself(operand):
+            raise ValueError(
+                f"{name} must not overlap itself, but has shape {operand.shape} and byte strides {operand.strides}"
+            )
+        for other_name, other in written.items():
+            if _share_memory(operand, other):
+                raise ValueError(f"{name} and {other_name} are both written, so they must not overlap")
+        written[name] = operand
+
+
+def read(plan: Plan, slot: int, name: str, operands: Mapping[str, Operand], roles: Roles) -> View:
+    """The view that the planner gets for an operand: the operand itself if kernels can take it, else a copy."""
+    operand = operands[name]
+    if not _is_native(operand):
+        clean = plan.empty(operand.shape, operand.dtype, memory_order(operand.shape, operand.strides))
+        copy(plan, clean.as_bytes(), _bytes(slot, operand))
+        return clean
+    strides = tuple(stride // operand.dtype.itemsize for stride in operand.strides)
+    view = View(slot, operand.dtype, operand.shape, strides, phase=operand.address % ALIGNMENT)
+    overwritten = name not in roles.writes and any(
+        _share_memory(operand, operands[written])
+        and not ((written, name) in roles.in_place and _same_elements(operand, operands[written]))
+        for written in roles.writes
+        if written in operands
+    )
+    return copy_of(plan, view) if overwritten else view
+
+
+def write_back(plan: Plan, slot: int, operand: Operand, view: View) -> None:
+    if view.slot != slot:
+        copy(plan, _bytes(slot, operand), view.as_bytes())
+
+
+def extent(operand: Operand) -> tuple[int, int]:
+    """The bytes that an operand spans, counted from its first element."""
+    if 0 in operand.shape:
+        return 0, 0
+    reaches = [(n - 1) * stride for n, stride in zip(operand.shape, operand.strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + operand.dtype.itemsize
+
+
+def _is_native(operand: Operand) -> bool:
+    steps = (stride for n, stride in zip(operand.shape, operand.strides, strict=True) if n > 1)
+    return not operand.swapped and all(step % operand.dtype.itemsize == 0 for step in (operand.address, *steps))
+
+
+def _bytes(slot: int, operand: Operand) -> View:
+    view = View(slot, uint8, (*operand.shape, operand.dtype.itemsize), (*operand.strides, 1))
+    return view.flip(-1) if operand.swapped else view
+
+
+def _same_elements(a: Operand, b: Operand) -> bool:
+    return (a.address, a.shape, a.strides, a.dtype.itemsize) == (b.address, b.shape, b.strides, b.dtype.itemsize)
+
+
+_ANCHOR = np.zeros(1, uint8)
+
+
+def _phantom(operand: Operand, origin: int) -> np.ndarray:
+    """A NumPy array with the operand's pattern of addresses, for NumPy's overlap solver. It is never read."""
+    shape = (2, *operand.shape, operand.dtype.itemsize)
+    return as_strided(_ANCHOR, shape, (operand.address - origin, *operand.strides, 1), writeable=False)[1]
+
+
+def _share_memory(a: Operand, b: Operand) -> bool:
+    (a_low, a_high), (b_low, b_high) = extent(a), extent(b)
+    if a.address + a_high <= b.address + b_low or b.address + b_high <= a.address + a_low:
+        return False
+    origin = min(a.address, b.address)
+    return np.shares_memory(_phantom(a, origin), _phantom(b, origin))
+
+
+def _overlaps_itself(operand: Operand) -> bool:
+    if 0 in operand.shape or is_dense((*operand.shape, operand.dtype.itemsize), (*operand.strides, 1)):
+        return False
+    # Two elements that coincide first differ along some axis, and can be shifted until one has index 0 there.
+    rest = _phantom(operand, operand.address)
+    while rest.ndim > 1:
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+        rest = rest[0]
+    return False

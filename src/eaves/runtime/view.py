@@ -1,0 +1,165 @@
+"""An array's layout without its data: all that a planner sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from eaves.runtime.dtypes import DType, uint8
+
+ALIGNMENT = 64
+"""Addresses are known modulo this many bytes. New arrays start on a multiple of it."""
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    slot: int
+    """Which of the call's arrays this looks into."""
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    """In elements. They may be zero or negative."""
+    offset: int = 0
+    """Bytes from that array's first element to this view's."""
+    phase: int = 0
+    """That array's address, modulo ALIGNMENT."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill one gapless, ascending block, in some order of the axes."""
+        return is_dense(self.shape, self.strides)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strides_match(contiguous_strides(self.shape))
+
+    def strides_match(self, strides: Sequence[int]) -> bool:
+        return all(n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides, strict=True))
+
+    def lead(self, width: int) -> int:
+        """How many elements the first one lies past the start of an aligned vector of `width`."""
+        return (self.phase + self.offset) // self.itemsize % width
+
+    def has_vectors(self, width: int) -> bool:
+        """Whether the last axis is a whole number of aligned vectors of `width` elements, wherever it starts."""
+        others = (stride for n, stride in zip(self.shape[:-1], self.strides, strict=False) if n > 1)
+        return width == 1 or (
+            self.strides[-1] == 1 and all(step % width == 0 for step in (self.lead(width), self.shape[-1], *others))
+        )
+
+    def with_axes(self, shape: Iterable[int], strides: Iterable[int]) -> View:
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def permute(self, axes: Sequence[int]) -> View:
+        return self.with_axes((self.shape[a] for a in axes), (self.strides[a] for a in axes))
+
+    def narrow(self, axis: int, start: int, length: int) -> View:
+        shape = list(self.shape)
+        shape[axis] = length
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.itemsize)
+
+    def select(self, axis: int, index: int) -> View:
+        return self.narrow(axis, index, 1).permute([a for a in range(self.ndim) if a != axis % self.ndim])
+
+    def unsqueeze(self, axis: int) -> View:
+        shape, strides = self.shape, self.strides
+        return self.with_axes((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
+
+    def flip(self, axis: int) -> View:
+        strides = list(self.strides)
+        strides[axis] *= -1
+        return self.narrow(axis, self.shape[axis] - 1, 1).with_axes(self.shape, strides)
+
+    def reshape(self, shape: Shape) -> View:
+        assert self.is_contiguous
+        assert math.prod(shape) == self.size
+        return self.with_axes(shape, contiguous_strides(shape))
+
+    def as_bytes(self) -> View:
+        """The same memory, with a last axis that runs over each element's bytes."""
+        strides = (*(stride * self.itemsize for stride in self.strides), 1)
+        return replace(self, dtype=uint8, shape=(*self.shape, self.itemsize), strides=strides)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The axes from slowest to fastest. Those of one element and broadcast ones keep their place."""
+    places = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis] != 0]
+    ranked: list[int] = []
+    for axis in places:  # An insertion sort, which also takes PyTorch's symbolic strides.
+        ranked.insert(sum(1 for other in ranked if abs(strides[other]) >= abs(strides[axis])), axis)
+    order = list(range(len(shape)))
+    for place, axis in zip(places, ranked, strict=True):
+        order[place] = axis
+    return order
+
+
+def contiguous_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    """The strides of a gapless array whose axes run in `order`, slowest first."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step = step * (shape[axis] if shape[axis] > 0 else 1)
+    return tuple(strides)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    dense = contiguous_strides(shape, memory_order(shape, strides))
+    return all(n == 1 or ours == theirs for n, ours, theirs in zip(shape, strides, dense, strict=True))
+
+
+def strides_like(shape: Sequence[int], strides: Sequence[int]) -> Shape:
+    """The strides of a new array with the same memory order."""
+    if is_dense(shape, strides) and all(stride > 0 for stride in strides):
+        return tuple(strides)  # PyTorch reads the memory format from the strides of single-element axes too.
+    return contiguous_strides(shape, memory_order(shape, strides))
+
+
+def merge_axes(views: Sequence[View], *groups: Sequence[int]) -> tuple[list[View], list[int]]:
+    """Put the groups of axes one after another, and merge within each group wherever all the views allow.
+
+    Returns the new views, and how many axes each group became: at least one.
+    """
+    shape = views[0].shape
+    axes: list[tuple[int, list[int]]] = []
+    counts = []
+    for group in groups:
+        merged: list[tuple[int, list[int]]] = []
+        for axis in group:
+            n, strides = shape[axis], [view.strides[axis] for view in views]
+            if n == 1:
+                continue
+            if merged and merged[-1][1] == [stride * n for stride in strides]:
+                n *= merged.pop()[0]
+            merged.append((n, strides))
+        axes += merged or [(1, [1] * len(views))]
+        counts.append(len(merged) or 1)
+    sizes = [n for n, _ in axes]
+    return [view.with_axes(sizes, (strides[i] for _, strides in axes)) for i, view in enumerate(views)], counts
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
