@@ -1,0 +1,25 @@
+"""Neural-network layers whose speed is set by memory traffic, on CPU, CUDA and OpenCL."""
+
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
+from eaves.ops.softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
+from eaves.runtime.cpu.threads import get_num_threads, set_num_threads
+from eaves.runtime.explain import explain
+
+__all__ = [
+    "explain",
+    "get_num_threads",
+    "log_softmax",
+    "log_softmax_backward",
+    "set_num_threads",
+    "softmax",
+    "softmax_backward",
+]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`eaves.nn` and `eaves.distributed` need PyTorch, so they are imported on first use."""
+    if name in ("nn", "distributed"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

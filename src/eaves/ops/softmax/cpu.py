@@ -1,0 +1,81 @@
+"""Which CPU kernel serves a problem, and how its work is cut into tasks."""
+
+from eaves.ops.softmax import cpu_kernels as kernels
+from eaves.ops.softmax.problem import Problem
+from eaves.runtime.plan import CpuKernel, Plan, Tasks
+from eaves.runtime.view import View, ceil_div
+
+# A row is cut into parts if it would not stay in a core's own cache, or if there are too few rows for the threads.
+_LONGEST_ROW_BYTES = 512 << 10
+_FEW_ROWS = 8
+_SHORTEST_PART = 8192
+_MOST_PARTS = 256
+
+_SHORTEST_STREAM_BYTES = 1024
+_ARITHMETIC = 3
+"""An exponential takes about as long as moving this many times its bytes."""
+
+
+def solve(plan: Plan, problem: Problem) -> None:
+    streams = problem.out.nbytes > plan.target.cache_bytes // 2 and not problem.formula.blends
+    width = problem.width
+    is_long = width * problem.x.itemsize > _LONGEST_ROW_BYTES
+    if problem.is_columns:
+        _columns(plan, problem, streams)
+    elif problem.is_packed and 2 * width <= plan.lanes:
+        _packed_rows(plan, problem, streams)
+    elif problem.along == 1 and (is_long or (problem.rows < _FEW_ROWS and width >= 4 * _SHORTEST_PART)):
+        _split_rows(plan, problem, streams)
+    else:
+        constants = {
+            "outer": problem.outer,
+            "keeps_powers": problem.along == 1 and width * plan.real.itemsize <= kernels.STACK_BYTES,
+            "is_long": width > kernels.RUN * plan.lanes,
+            "streams": streams and problem.out.shape[-1] * problem.out.itemsize >= _SHORTEST_STREAM_BYTES,
+        }
+        _launch(plan, kernels.rows, problem.rows, problem, constants)
+
+
+def _packed_rows(plan: Plan, problem: Problem, streams: bool) -> None:
+    is_aligned = problem.out.lead(plan.lanes) == 0 and plan.lanes % problem.width == 0
+    tasks = ceil_div(problem.rows, kernels.RUN * (plan.lanes // problem.width))
+    _launch(plan, kernels.packed_rows, tasks, problem, {"width": problem.width, "streams": streams and is_aligned})
+
+
+def _split_rows(plan: Plan, problem: Problem, streams: bool) -> None:
+    parts = min(ceil_div(problem.width, _SHORTEST_PART), _MOST_PARTS)
+    summaries = plan.empty((problem.rows, 2, parts), plan.real)
+    tasks = problem.rows * parts
+    _launch(plan, kernels.summarise_parts, tasks, problem, {}, summaries=summaries)
+    _launch(plan, kernels.finish_parts, tasks, problem, {"streams": streams}, summaries=summaries)
+
+
+def _columns(plan: Plan, problem: Problem, streams: bool) -> None:
+    inner = problem.x.shape[-2]
+    vectors = 4 if inner >= 4 * plan.lanes else 1
+    tile = vectors * plan.lanes
+    swapped = [*range(problem.outer - 1), problem.outer, problem.outer - 1]
+    problem = problem.permute(swapped)
+    constants = {
+        "vectors": vectors,
+        "keeps_tile": problem.x.shape[-2] * tile * plan.real.itemsize <= kernels.STACK_BYTES,
+        "is_long": problem.x.shape[-2] > kernels.RUN,
+        "streams": streams and problem.out.has_vectors(plan.lanes),
+    }
+    tasks = problem.x.size // (inner * problem.x.shape[-2]) * ceil_div(inner, tile)
+    _launch(plan, kernels.columns, tasks, problem, constants)
+
+
+def _launch(
+    plan: Plan, kernel: CpuKernel, tasks: int, problem: Problem, constants: dict[str, int], **more: View
+) -> None:
+    plan.launch(
+        kernel,
+        Tasks(tasks, _ARITHMETIC * problem.nbytes),
+        {"formula": problem.formula, **constants},
+        x=problem.x,
+        dy=problem.dy,
+        out=problem.out,
+        **more,
+        **problem.scalars,
+    )

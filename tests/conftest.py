@@ -1,0 +1,41 @@
+import pytest
+from backends import MAKERS, poison_new_arrays
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "eaves", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("eaves")
+
+
+def serve(name):
+    backend = MAKERS[name]()
+    poison_new_arrays(backend)
+    yield backend
+    backend.check_guards()
+
+
+@pytest.fixture(params=["numpy", "torch", "opencl", "cuda", "cupy"])
+def backend(request):
+    """Each kind of array. Select one with, say, `-k opencl`."""
+    yield from serve(request.param)
+
+
+@pytest.fixture(params=["torch", "cuda"])
+def torch_backend(request):
+    yield from serve(request.param)
+
+
+@pytest.fixture(params=["small_opencl"])
+def small_device(request):
+    """OpenCL with groups of 64, 16 KB of local memory and no float64."""
+    yield from serve(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_for_cuda_too():
+    """With EAVES_COMPILE_FOR set, compile each plan that OpenCL runs as CUDA too. See nvrtc.py."""
+    import nvrtc
+
+    with nvrtc.shadow_opencl():
+        yield
