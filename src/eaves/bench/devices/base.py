@@ -47,6 +47,10 @@ class Device(ABC):
     def repeat(self, call: Call, repeats: int, launch_seconds: float) -> list[float]:
         """The seconds that the device spent on each call, given roughly how long the host takes to queue one."""
 
+    def warm_up(self, call: Call) -> None:
+        call()
+        self.wait()
+
     def time(self, call: Call) -> tuple[float, float | None]:
         """The median seconds on the device and, where calls are queued, on the host."""
         launches = []
@@ -56,12 +60,11 @@ class Device(ABC):
             call()
             launches.append(perf_counter() - start)
 
-        call()
-        self.wait()
+        self.warm_up(call)
         start = perf_counter()
         clocked()
         self.wait()
-        repeats = max(3, min(self.most_repeats, int(self.seconds_per_timing / (perf_counter() - start))))
+        repeats = max(5, min(self.most_repeats, int(self.seconds_per_timing / (perf_counter() - start))))
         seconds = statistics.median(self.repeat(clocked, repeats, launches[0]))
         return seconds, None if self.backend == "cpu" else statistics.median(launches)
 

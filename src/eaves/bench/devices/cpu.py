@@ -6,6 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from time import perf_counter, sleep
 from typing import Any
 
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 import eaves
 from eaves.bench.devices.base import Array, Call, Device, memory_refusal
+
+MOST_WARM_UPS = 10
 
 
 class Cpu(Device):
@@ -50,9 +53,14 @@ class Cpu(Device):
     def wait(self) -> None:
         """A call on the processor has finished when it returns."""
 
-    def time(self, call: Call) -> tuple[float, float | None]:
+    def warm_up(self, call: Call) -> None:
         sleep(0.1)  # the last contender's threads spin for a while before they rest
-        return super().time(call)
+        # The heap grows for several calls before its freed blocks fit aligned results, and fresh pages are slow.
+        for _ in range(MOST_WARM_UPS):
+            before = getrusage(RUSAGE_SELF).ru_minflt
+            call()
+            if getrusage(RUSAGE_SELF).ru_minflt == before:
+                break
 
     def repeat(self, call: Call, repeats: int, launch_seconds: float) -> list[float]:
         moments = [perf_counter()]
