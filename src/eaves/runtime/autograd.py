@@ -34,7 +34,8 @@ def route(*tensors: Tensor) -> str:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return PLAIN
     if torch.compiler.is_compiling():
-        return PLAIN if torch.compiler.is_exporting() else DISPATCHER
+        # Under torch.compile, PyTorch 2.11 takes `is_exporting()` to be always true.
+        return PLAIN if torch.compiler._is_exporting_flag else DISPATCHER
     if torch._C._is_tracing():
         return PLAIN
     if torch._C._len_torch_dispatch_stack() or x.is_meta:

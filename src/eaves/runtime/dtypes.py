@@ -26,10 +26,15 @@ def compute_type(*dtypes: DType) -> DType:
     return float64 if float64 in dtypes else float32
 
 
+def native(dtype: DType) -> tuple[DType, bool]:
+    """The type in this machine's byte order, and whether it was in the other."""
+    return (dtype, False) if dtype.isnative else (dtype.newbyteorder(), True)
+
+
 def float_type(name: str, value: Any) -> DType:
     """Read a float type as NumPy or PyTorch spells it."""
     try:
-        dtype = BY_NAME.get(str(value).removeprefix("torch.")) or np.dtype(value).newbyteorder("=")
+        dtype = BY_NAME.get(str(value).removeprefix("torch.")) or native(np.dtype(value))[0]
     except TypeError:
         dtype = None
     if dtype is None or dtype not in FLOATS:

@@ -8,6 +8,7 @@ import cupyx
 import numpy as np
 
 from eaves.runtime.arrays.kind import Allocator, Kind, Operand, refuse_upload_in_capture
+from eaves.runtime.dtypes import native
 from eaves.runtime.gpu.cuda import cuda_device
 from eaves.runtime.view import ALIGNMENT, View
 
@@ -18,7 +19,8 @@ class CupyKind(Kind):
         return address, ("cupy", array.dtype, array.shape, array.strides, address % ALIGNMENT, array.data.device_id)
 
     def describe(self, array: Any) -> Operand:
-        return Operand(cuda_device(array.data.device_id), array.data.ptr, array.dtype, array.shape, array.strides)
+        device, dtype, swapped = cuda_device(array.data.device_id), *native(array.dtype)
+        return Operand(device, array.data.ptr, dtype, array.shape, array.strides, swapped=swapped)
 
     def allocator(self, lead: Any, view: View) -> Allocator:
         nbytes, strides = view.nbytes, tuple(stride * view.itemsize for stride in view.strides)
@@ -34,7 +36,7 @@ class CupyKind(Kind):
         with lead.device:
             if cupy.cuda.get_current_stream().is_capturing():
                 refuse_upload_in_capture(name)
-            pinned = cupyx.empty_pinned(array.shape, array.dtype.newbyteorder("="))
+            pinned = cupyx.empty_pinned(array.shape, native(array.dtype)[0])
             pinned[...] = array
             return cupy.asarray(pinned, blocking=False)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from eaves.runtime.arrays.kind import Allocator, Kind, Operand
 from eaves.runtime.cpu import threads
-from eaves.runtime.dtypes import FLOAT_NAMES, FLOATS, float64, uint8
+from eaves.runtime.dtypes import FLOAT_NAMES, FLOATS, float64, native, uint8
 from eaves.runtime.view import ALIGNMENT, View
 
 
@@ -23,7 +23,7 @@ class HostKind(Kind):
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
         if array.dtype.kind in "iub":
             return array if keep_integers else array.astype(float64)
-        if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) not in FLOATS:
+        if native(array.dtype)[0] not in FLOATS:
             came = f"an array of {array.dtype}" if array.ndim else repr(value)
             raise TypeError(f"{name} must be an array of {FLOAT_NAMES}, not {came}")
         return array.astype(float64, copy=False) if isinstance(value, (list, tuple)) else array
@@ -41,8 +41,7 @@ class HostKind(Kind):
     def describe(self, array: np.ndarray) -> Operand:
         from eaves.runtime.cpu.device import processor
 
-        swapped = not array.dtype.isnative
-        dtype = array.dtype.newbyteorder() if swapped else array.dtype
+        dtype, swapped = native(array.dtype)
         return Operand(
             processor(), array.ctypes.data, dtype, array.shape, array.strides, array.flags.writeable, swapped
         )
@@ -76,7 +75,7 @@ def _refuse_masked(name: str, value: Any) -> None:
 
 def packed(array: np.ndarray) -> np.ndarray:
     """A private copy in C order and native byte order, ready to be sent to a device."""
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return np.array(array, native(array.dtype)[0], order="C")
 
 
 KIND = HostKind()

@@ -9,7 +9,7 @@ from pyopencl.array import Array
 
 from eaves.runtime.arrays.host import packed
 from eaves.runtime.arrays.kind import Allocator, Kind, Operand
-from eaves.runtime.dtypes import float32, float64
+from eaves.runtime.dtypes import float32, float64, native
 from eaves.runtime.gpu.opencl import Submission, opencl_device
 from eaves.runtime.view import ALIGNMENT, View
 
@@ -21,7 +21,7 @@ class OpenCLKind(Kind):
 
     def describe(self, array: Any) -> Operand:
         address, writable = _locate(array)
-        dtype, swapped = array.dtype.newbyteorder("="), not array.dtype.isnative
+        dtype, swapped = native(array.dtype)
         return Operand(_device(array), address, dtype, array.shape, array.strides, writable, swapped)
 
     def allocator(self, lead: Any, view: View) -> Allocator:

@@ -14,6 +14,8 @@ from eaves.runtime.gpu.source import Variant, parameters
 from eaves.runtime.plan import Grid, Launch, Target
 from eaves.runtime.view import View
 
+_BYTES = np.dtype("V8")
+
 
 class Submission(NamedTuple):
     queue: Any
@@ -68,7 +70,12 @@ class OpenCLDevice:
         if variant not in self._kernels:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 program = cl.Program(self._context, variant.text(self.target)).build(self._options, [self._device])
-            self._kernels[variant] = cl.Kernel(program, launch.kernel)
+            kernel = cl.Kernel(program, launch.kernel)
+            # Told that scalars come as bytes, PyOpenCL does not try each other kind first, at 15 µs apiece.
+            declared = parameters(launch.code)
+            scalars = [None if parameter.is_pointer else _BYTES for parameter in declared]
+            kernel.set_scalar_arg_dtypes(scalars + [_BYTES] * sum(parameter.is_pointer for parameter in declared))
+            self._kernels[variant] = kernel
         return self._kernels[variant]
 
 
@@ -95,9 +102,7 @@ class _Call:
         for buffer_index, offset_index, view in self._views:
             array = submission.arrays[view.slot]
             values[buffer_index], values[offset_index] = array.base_data, np.int64(array.offset + view.offset)
-        for index, value in enumerate(values):
-            self._kernel.set_arg(index, value)
-        return cl.enqueue_nd_range_kernel(submission.queue, self._kernel, *self._sizes, wait_for=events)
+        return self._kernel(submission.queue, *self._sizes, *values, wait_for=events)
 
 
 def _power_of_two_up_to(n: int) -> int:
