@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
+from eaves.ops.lrn.api import lrn, lrn_backward
 from eaves.ops.softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from eaves.runtime.cpu.threads import get_num_threads, set_num_threads
 from eaves.runtime.explain import explain
@@ -12,6 +13,8 @@ __all__ = [
     "get_num_threads",
     "log_softmax",
     "log_softmax_backward",
+    "lrn",
+    "lrn_backward",
     "set_num_threads",
     "softmax",
     "softmax_backward",

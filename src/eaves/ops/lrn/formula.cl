@@ -1,0 +1,47 @@
+// The arithmetic of LRN, apart from any order of walking memory. cpu_formula.py is its twin.
+
+typedef struct {
+    real weight, k, beta_high, beta_low, negative_sign;
+} Formula;
+
+INLINE real scale_of(const Formula formula, real squares) { return fma(formula.weight, squares, formula.k); }
+
+INLINE real any_power(const Formula formula, real scale)
+{
+    const real beta = formula.beta_high + formula.beta_low;
+#if REAL_IS_DOUBLE
+    return pow(scale, -beta);
+#else
+    // The logarithm of a large scale would round away digits that the power needs. So the scale's binary exponent is
+    // multiplied by beta apart, exactly, and the whole part of that product goes straight to the result's exponent.
+    const float size = fabs(scale), rounder = 12582912.0f;
+    const int exponent = min(((int)as_uint(size) - 0x3f3504f3) >> 23, 126);
+    const float mantissa = size * as_float((uint)(127 - exponent) << 23), product = -formula.beta_high * exponent;
+    const float rounded = fmin(fmax(product, -126.0f), 127.0f) + rounder;
+    const float rest = product - (rounded - rounder) - formula.beta_low * exponent - beta * quick_log2(mantissa);
+    const float power = quick_exp2(rest) * as_float((as_uint(rounded) + 127) << 23);
+    return scale < 0 ? formula.negative_sign * power : power;
+#endif
+}
+
+// scale ** -beta
+INLINE real power_of(const Formula formula, real scale)
+{
+    if (QUARTERS == 0) return 1;
+    if (QUARTERS == 2) return quick_rsqrt(scale);
+    if (QUARTERS == 3) return quick_rsqrt(scale) * quick_sqrt(quick_rsqrt(scale));
+    if (QUARTERS == 4) return quick_reciprocal(scale);
+    return any_power(formula, scale);
+}
+
+// Backward has two parts: `direct` is dy * scale ** -beta, and each element adds this term to its neighbours' sums.
+INLINE real term_of(real x, real direct, real scale)
+{
+    const bool has_root = QUARTERS == 2 || QUARTERS == 3;
+    return x * (has_root ? quick_rsqrt(scale) * quick_rsqrt(scale) : quick_reciprocal(scale)) * direct;
+}
+
+INLINE real gradient_of(const Formula formula, real x, real direct, real terms)
+{
+    return fma(-2 * formula.weight * (formula.beta_high + formula.beta_low) * x, terms, direct);
+}

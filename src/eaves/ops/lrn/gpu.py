@@ -1,0 +1,193 @@
+"""Which GPU kernel serves a problem, and in what geometry."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from eaves.ops.lrn.passes import RESULT, Pass, passes
+from eaves.ops.lrn.problem import Problem
+from eaves.runtime.gpu.source import MOST_DIMS
+from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
+from eaves.runtime.view import View, ceil_div
+
+TILES, SWEEP = (GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name in ("tiles", "sweep"))
+
+_GROUP = 256
+_WARP = 32
+_STATIC_SHARED_BYTES = 47 << 10
+_SHORTEST_ROW = 16
+_LONGEST_RUN = 8
+
+
+class Holding(NamedTuple):
+    """A thread holds `rows` vectors of `vec` elements, in a group of at most `threads`."""
+
+    vec: int
+    rows: int
+    threads: int
+    resident: int = 1
+
+
+class Side(NamedTuple):
+    """One axis of the box of threads. Boxes lie `step` seats apart, and `margin` seats precede those that write."""
+
+    tiles: int
+    seats: int
+    step: int
+    margin: int = 0
+
+
+def solve(plan: Plan, problem: Problem) -> None:
+    if not (problem.window.is_small and _tiles(plan, problem)):
+        for each in passes(plan, problem):
+            _sweep(plan, problem, each)
+
+
+def _tiles(plan: Plan, problem: Problem) -> bool:
+    """False if the device's groups are too small for the window."""
+    problem, walked = _with_walked_axis(problem)
+    window, shape, target = problem.window, problem.shape, plan.target
+    holding = hold(plan, problem, walked)
+    grains = [1] * (len(shape) - 1) + [holding.vec]
+    grains[walked] = holding.rows
+    reach = (window.size - 1,) * 2 if problem.is_backward else (window.before, window.after)
+    halos = [
+        (ceil_div(reach[0], grain), ceil_div(reach[1], grain)) if axis in window.axes and axis != walked else (0, 0)
+        for axis, grain in enumerate(grains)
+    ]
+    extents = list(map(ceil_div, shape, grains))
+    sides = arrange(extents, halos, holding.threads, holding.vec * problem.out.itemsize)
+    if sides is None:
+        return False
+    if walked not in window.axes:
+        sides[walked] = sides[walked]._replace(step=sides[walked].seats * holding.rows)
+    tiles, seats, steps, margins = zip(*sides, strict=True)
+    threads = _WARP * ceil_div(math.prod(seats), _WARP) if target.arch else holding.threads
+    plan.launch(
+        TILES,
+        Grid(math.prod(tiles), threads, resident=holding.resident),
+        {
+            "BACKWARD": problem.is_backward,
+            "KEEPS_SCALE": problem.scale is not None,
+            "QUARTERS": problem.formula.quarters,
+            "BEFORE": window.before,
+            "AFTER": window.after,
+            "AXES": len(shape),
+            "WINDOWED": sum(1 << axis for axis in window.axes),
+            "WALKED": walked,
+            "ROWS": holding.rows,
+            "VEC": holding.vec,
+        },
+        **_arguments(problem, problem.named),
+        shape=shape,
+        tile_counts=tiles,
+        tile_inverses=tuple(map(_inverse, tiles)),
+        seats=seats,
+        seat_inverses=tuple(map(_inverse, seats)),
+        steps=steps,
+        margins=margins,
+    )
+    return True
+
+
+def _with_walked_axis(problem: Problem) -> tuple[Problem, int]:
+    """Threads walk the window's slowest axis, unless its rows are too short to load well: then the axis outside it."""
+    shape, axes = problem.shape, problem.window.axes
+    slowest = axes[0] if axes else len(shape) - 1
+    row = math.prod(shape[slowest + 1 :])
+    if row >= _SHORTEST_ROW or (len(axes) > 1 and row * shape[slowest] > _GROUP):
+        return problem, slowest
+    if slowest > 0 or len(shape) == MOST_DIMS:
+        return problem, max(slowest - 1, 0)
+    window = replace(problem.window, axes=tuple(axis + 1 for axis in axes))
+    return replace(problem.with_views(lambda view: view.unsqueeze(0)), window=window), 0
+
+
+def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
+    window, length = problem.window, problem.shape[walked]
+    halo = window.size - 1 if walked in window.axes else 0
+    exchanged = [axis for axis in window.axes if axis != walked]
+    threads = min(_GROUP * (2 if len(exchanged) > 1 else 1), plan.target.max_threads)
+    values = 64 // plan.real.itemsize
+    widest = 16 // max(problem.x.itemsize, problem.out.itemsize)
+    if halo:
+        widest = min(widest, max(values // min(2 * halo, length), 1))
+    vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in problem.views))
+    rows = max(values // vec, 1) if length > 1 else 1
+    if halo:
+        rows = 2 * ceil_div(length, 2 * ceil_div(length, rows))
+    if exchanged:
+        room = min(plan.target.shared_bytes, _STATIC_SHARED_BYTES) // plan.real.itemsize
+        while (rows + halo * problem.is_backward) * vec * threads > room:
+            threads //= 2
+    return Holding(vec, rows, threads)
+
+
+def arrange(
+    extents: Sequence[int], halos: Sequence[tuple[int, int]], threads: int, thread_bytes: int
+) -> list[Side] | None:
+    """The box that covers the array in the fewest groups, with a charge for cutting the fastest axis short."""
+
+    def boxes(axis: int, room: int) -> Iterator[list[Side]]:
+        if axis == 0 and halos[0] == (0, 0):
+            # Batches of any size get the same box, and so the same compiled kernel.
+            yield [Side(ceil_div(extents[0], room), room, room)]
+            return
+        limits = [room, *(1 << shift for shift in reversed(range(room.bit_length())))]
+        for side in dict.fromkeys(_side(extents[axis], halos[axis], limit) for limit in limits):
+            if side is not None:
+                yield from ([*outer, side] for outer in (boxes(axis - 1, room // side.seats) if axis else [[]]))
+
+    def cost(box: list[Side]) -> float:
+        groups = math.prod(side.tiles for side in box[1:]) / box[0].step
+        return groups * (1 + (box[-1].tiles > 1) * 64 / (box[-1].step * thread_bytes))
+
+    return min(boxes(len(extents) - 1, threads), key=cost, default=None)
+
+
+def _side(extent: int, halo: tuple[int, int], most_seats: int) -> Side | None:
+    if extent <= most_seats:
+        return Side(1, extent, extent)
+    if most_seats <= sum(halo):
+        return None
+    tiles = ceil_div(extent, most_seats - sum(halo))
+    step = ceil_div(extent, tiles)
+    return Side(tiles, step + sum(halo), step, halo[0])
+
+
+def _inverse(divisor: int) -> int:
+    """A shift and a multiplier in one word: `n * multiplier >> shift` is `n // divisor` for all n below 2**31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | ceil_div(1 << shift, divisor)
+
+
+def _sweep(plan: Plan, problem: Problem, each: Pass) -> None:
+    run, runs = min(_LONGEST_RUN, each.window.size + 1), list(problem.shape)
+    length = runs[each.axis]
+    runs[each.axis] = ceil_div(length, run)
+    threads = min(_GROUP, plan.target.max_threads)
+    plan.launch(
+        SWEEP,
+        Grid(ceil_div(math.prod(runs), threads), threads),
+        {
+            "STAGE": each.stage,
+            "SQUARES": each.squares,
+            "KEEPS_SCALE": each.stage == RESULT and each.extra is not None,
+            "QUARTERS": problem.formula.quarters,
+            "AXES": len(runs),
+            "AXIS": each.axis,
+            "RUN": run,
+        },
+        **_arguments(problem, each.named),
+        runs=tuple(runs),
+        length=length,
+        before=each.window.before,
+        after=each.window.after,
+    )
+
+
+def _arguments(problem: Problem, views: dict[str, View | None]) -> dict[str, Argument]:
+    strides = {f"{name}_strides": view.strides if view else () for name, view in views.items()}
+    return {**views, **strides, **problem.formula.scalars}

@@ -1,0 +1,191 @@
+#include "formula.cl"
+
+// A small window, in one kernel each way. A group's threads are seated as a box over all the array's axes. Each holds
+// ROWS vectors along the WALKED axis in registers, and sums along that axis by itself. Along the window's other axes,
+// threads exchange their sums through shared memory. Where a box does not span such an axis, the threads at its ends
+// only supply their neighbours.
+
+#define SIZE (BEFORE + 1 + AFTER)
+#define HAS_WINDOW(axis) (WINDOWED >> (axis) & 1)
+#define EXCHANGES (WINDOWED & ~(1 << WALKED))
+#define UP (HAS_WINDOW(WALKED) ? BEFORE : 0)
+#define DOWN (HAS_WINDOW(WALKED) ? AFTER : 0)
+
+// Backward wants the scale of the rows round a thread's own too, and so x from twice as far.
+#define SCALED_ABOVE (BACKWARD ? DOWN : 0)
+#define SCALED_ROWS (ROWS + (BACKWARD ? UP + DOWN : 0))
+#define LOADED_ABOVE (SCALED_ABOVE + UP)
+#define LOADED_ROWS (SCALED_ROWS + UP + DOWN)
+
+#define EACH_ROW(row, count) UNROLL for (int row = 0; row < (count); row++)
+#define CELL(row, lane) (((row) * VEC + (lane)) * GROUP)
+
+typedef struct {
+    Dims first;                        // The position of the thread's first own element.
+    int seat[AXES], seats[AXES];       // Its place in the box, and the size of the box.
+    u64 inside, owned;                 // A bit for each loaded row that lies in the array, and each own row to write.
+} Place;
+
+// Take the last digit off a number below 2^31. `inverse` holds a multiplier and a shift that divide by `base`.
+INLINE int pop_digit(uint *number, i64 base, i64 inverse)
+{
+    const uint rest = (u64)*number * (uint)inverse >> (uint)(inverse >> 32), digit = *number - rest * (uint)base;
+    *number = rest;
+    return digit;
+}
+
+INLINE u64 low_bits(i64 count) { return ((u64)1 << (int)clamp_i64(count, 0, LOADED_ROWS)) - 1; }
+
+INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_inverses, const Dims seats,
+                      const Dims seat_inverses, const Dims steps, const Dims margins)
+{
+    Place place;
+    uint group = group_id(), thread = thread_id();
+    bool is_inside = true, is_owner = true;
+    UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
+        const uint tile = axis ? pop_digit(&group, tiles.at[axis], tile_inverses.at[axis]) : group;
+        place.seat[axis] = axis ? pop_digit(&thread, seats.at[axis], seat_inverses.at[axis]) : thread;
+        place.seats[axis] = seats.at[axis];
+        const int seat = place.seat[axis] - (EXCHANGES >> axis & 1 ? (int)margins.at[axis] : 0);
+        const int grain = axis == AXES - 1 ? VEC : axis == WALKED && HAS_WINDOW(WALKED) ? ROWS : 1;
+        place.first.at[axis] = (i64)((u64)tile * (uint)(steps.at[axis] * grain)) + seat * grain;
+        is_inside &= (u64)place.first.at[axis] < (u64)shape.at[axis];
+        if (EXCHANGES >> axis & 1) is_owner &= (uint)seat < (uint)steps.at[axis];
+    }
+    is_inside &= place.seat[0] < place.seats[0];
+
+    const i64 first = place.first.at[WALKED], left = shape.at[WALKED] - first;
+    u64 rows = low_bits(LOADED_ABOVE + left) & ~low_bits(LOADED_ABOVE - first);
+    if (!HAS_WINDOW(WALKED)) {
+        // Without a window to keep them together, the threads take rows in turn, so that their loads are contiguous.
+        const int near = clamp_i64(left, 0, ROWS * GROUP);
+        rows = 0;
+        EACH_ROW(row, ROWS) rows |= (u64)(row * place.seats[WALKED] < near) << row;
+    }
+    place.inside = is_inside ? rows : 0;
+    place.owned = is_owner ? place.inside >> LOADED_ABOVE : 0;
+    return place;
+}
+
+// The sum of SIZE terms. It is split at a multiple of SIZE, so that neighbouring windows share most of their additions.
+INLINE real window_sum(const real *terms, const int first)
+{
+    const int split = (first + SIZE - 1) / SIZE * SIZE;
+    real left = -0.0f, right = -0.0f;
+    UNROLL for (int i = 0; i < SIZE; i++) {
+        if (split - 1 - i >= first) left += terms[split - 1 - i];
+        if (split + i < first + SIZE) right += terms[split + i];
+    }
+    return left + right;
+}
+
+INLINE void sum_down_rows(Vec *rows, const int count)
+{
+    EACH_LANE(lane) {
+        real column[LOADED_ROWS];
+        EACH_ROW(row, count + SIZE - 1) column[row] = rows[row].at[lane];
+        EACH_ROW(row, count) rows[row].at[lane] = window_sum(column, row);
+    }
+}
+
+// `cells` starts at the thread's own. Its neighbours along the axis lie `distance` threads apart.
+INLINE void sum_over_threads(Vec *rows, const int count, const int before, const bool along_lanes, int seat, int seats,
+                             int distance, LOCAL real *cells)
+{
+    sync_group();
+    EACH_ROW(row, count) EACH_LANE(lane)
+        if (!along_lanes || lane < SIZE - 1 - before || lane >= VEC - before) cells[CELL(row, lane)] = rows[row].at[lane];
+    sync_group();
+    EACH_ROW(row, count) {
+        if (along_lanes) {
+            real line[VEC + SIZE - 1];
+            UNROLL for (int i = 0; i < VEC + SIZE - 1; i++) {
+                const int lane = (i - before) & (VEC - 1), away = (i - before - lane) / VEC;
+                line[i] = away == 0 ? rows[row].at[lane] : (uint)(seat + away) < seats ? cells[CELL(row, lane) + away] : 0;
+            }
+            EACH_LANE(lane) rows[row].at[lane] = window_sum(line, lane);
+        } else {
+            UNROLL for (int away = -before; away < SIZE - before; away++)
+                if (away != 0 && (uint)(seat + away) < seats)
+                    EACH_LANE(lane) rows[row].at[lane] += cells[CELL(row, lane) + away * distance];
+        }
+    }
+}
+
+// Replace the first `count` rows by their windows' sums.
+INLINE void sum_windows(Vec *rows, const int count, const int before, const Place place, LOCAL real *cells)
+{
+    if (HAS_WINDOW(WALKED)) sum_down_rows(rows, count);
+    int distance = 1;
+    UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
+        if (EXCHANGES >> axis & 1)
+            sum_over_threads(rows, count, before, axis == AXES - 1, place.seat[axis], place.seats[axis], distance,
+                             cells + thread_id());
+        distance *= place.seats[axis];
+    }
+}
+
+// Point at the row that lies `above` the thread's first, and say how far apart its rows are.
+#define SEEK(p, strides, above)                                                              \
+    const i64 p##_pitch = strides.at[WALKED] * (HAS_WINDOW(WALKED) ? 1 : seats.at[WALKED]);  \
+    p += offset_of(place.first, strides, AXES) - (above) * p##_pitch
+
+KERNEL tiles(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL out_t *RESTRICT out,
+             GLOBAL scale_t *RESTRICT scale, Dims x_strides, Dims dy_strides, Dims out_strides, Dims scale_strides,
+             Dims shape, Dims tile_counts, Dims tile_inverses, Dims seats, Dims seat_inverses, Dims steps, Dims margins,
+             real weight, real k, real beta_high, real beta_low, real negative_sign)
+{
+    SHARED real cells[EXCHANGES ? CELL(SCALED_ROWS, 0) : 1];
+    const Formula formula = {weight, k, beta_high, beta_low, negative_sign};
+    const Place place = place_of(shape, tile_counts, tile_inverses, seats, seat_inverses, steps, margins);
+    if (!EXCHANGES && !place.inside) return;
+
+    SEEK(x, x_strides, LOADED_ABOVE);
+    SEEK(dy, dy_strides, SCALED_ABOVE);
+    Raw raw_xs[LOADED_ROWS] = {{{0}}}, raw_dys[SCALED_ROWS] = {{{0}}};
+    EACH_ROW(row, LOADED_ROWS) {
+        if (place.inside >> row & 1) raw_xs[row] = fetch(x);
+        x += x_pitch;
+    }
+    if (BACKWARD) EACH_ROW(row, SCALED_ROWS) {
+        if (place.inside >> (UP + row) & 1) raw_dys[row] = fetch(dy);
+        dy += dy_pitch;
+    }
+
+    Vec xs[LOADED_ROWS], sums[LOADED_ROWS], directs[SCALED_ROWS];
+    EACH_ROW(row, LOADED_ROWS) {
+        xs[row] = unpack(x, raw_xs[row]);
+        EACH_LANE(lane) sums[row].at[lane] = xs[row].at[lane] * xs[row].at[lane];
+    }
+    sum_windows(sums, SCALED_ROWS, BEFORE, place, cells);
+
+    if (BACKWARD) {
+        EACH_ROW(row, SCALED_ROWS) {
+            directs[row] = unpack(dy, raw_dys[row]);
+            EACH_LANE(lane) {
+                const real divisor = scale_of(formula, sums[row].at[lane]);
+                directs[row].at[lane] *= power_of(formula, divisor);
+                const real term = term_of(xs[UP + row].at[lane], directs[row].at[lane], divisor);
+                // Outside the array x is zero, but the scale may still be zero or NaN.
+                sums[row].at[lane] = place.inside >> (UP + row) & 1 ? term : 0;
+            }
+        }
+        sum_windows(sums, ROWS, AFTER, place, cells);
+    }
+
+    SEEK(out, out_strides, 0);
+    SEEK(scale, scale_strides, 0);
+    EACH_ROW(row, ROWS) {
+        Vec results, scales;
+        EACH_LANE(lane) {
+            const real value = xs[LOADED_ABOVE + row].at[lane], sum = sums[row].at[lane];
+            scales.at[lane] = scale_of(formula, sum);
+            results.at[lane] = BACKWARD ? gradient_of(formula, value, directs[SCALED_ABOVE + row].at[lane], sum)
+                                        : value * power_of(formula, scales.at[lane]);
+        }
+        const Raw packed = pack(out, results);
+        if (place.owned >> row & 1) put(out, packed);
+        if (KEEPS_SCALE && (place.owned >> row & 1)) store_vec(scale, scales);
+        out += out_pitch, scale += scale_pitch;
+    }
+}
