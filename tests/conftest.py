@@ -1,6 +1,12 @@
+import os
+
 import pytest
 from backends import MAKERS, poison_new_arrays
 from hypothesis import HealthCheck, settings
+
+if os.environ.get("OCLGRIND_DATA_RACES"):
+    # Oclgrind cannot run the aliasing hints that inlining leaves, and PyOpenCL's cache would not see these options.
+    os.environ.update(OCLGRIND_BUILD_OPTIONS="-Dinline= -Dalways_inline=noinline", PYOPENCL_NO_CACHE="1")
 
 settings.register_profile(
     "eaves", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
@@ -39,3 +45,12 @@ def compile_for_cuda_too():
 
     with nvrtc.shadow_opencl():
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With EAVES_REQUIRE_OPENCL set, a skipped OpenCL test fails."""
+    report = yield
+    if report.skipped and "opencl" in item.name and os.environ.get("EAVES_REQUIRE_OPENCL"):
+        report.outcome, report.longrepr = "failed", f"skipped, though OpenCL is required: {report.longrepr}"
+    return report

@@ -1,5 +1,6 @@
 """Compile and launch through PyOpenCL. It and the OpenCL drivers keep compiled programs on disk themselves."""
 
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -44,6 +45,9 @@ class OpenCLDevice:
             subgroups=subgroups,
         )
         self._options = [f"-cl-std=CL{'3.0' if version >= '3.0' else '2.0'}"] if subgroups else []
+        if "PoCL 7." in device.platform.version:
+            # Its default way of running a group as loops gives wrong results for some kernels with barriers.
+            os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
         self._context, self._device = context, device
         self._kernels: dict[Variant, Any] = {}
         self._lock = threading.Lock()  # A kernel object holds its arguments.

@@ -266,6 +266,9 @@ INLINE void write_lanes(const int type, GLOBAL void *p, const Raw raw, int first
 INLINE void hide_words(const int type, Raw *raw)
 {
 #if ARCH
-    UNROLL for (int i = 0; i < WORDS_OF(type); i++) asm volatile("" : "+r"(raw->word[i]));
+    // The assembler sees through an empty asm statement, but cannot know that our grids have one dimension.
+    uint zero;
+    asm("mov.u32 %0, %%ctaid.y;" : "=r"(zero));
+    if (BYTES_OF(type) == 2) UNROLL for (int i = 0; i < WORDS_OF(type); i++) raw->word[i] += zero;
 #endif
 }
