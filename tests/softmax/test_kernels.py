@@ -60,9 +60,8 @@ def test_short_widths(backend, width):
 
 
 @pytest.mark.parametrize("width", [9000, 20_000, 50_257, 128_256, 262_144])
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_rows_that_fill_a_cluster(backend, width):
-    if backend.kernels != "cuda":
-        pytest.skip("only CUDA has clusters")
     check(backend, random((3, width), bfloat16, scale=4), log=True)
     check(backend, random((3, width), scale=4))
 
@@ -103,11 +102,10 @@ def test_odd_widths_at_every_alignment(backend, width):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((2100, 1025), -1), ((270_000, 8), -1), ((2, 9, 120_000), 1), ((2, 1_100_001), -1)]
+    ("shape", "axis"), [((2100, 1025), -1), ((1_100_000, 2), -1), ((2, 9, 120_000), 1), ((2, 1_100_001), -1)]
 )
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
 def test_outputs_that_go_round_the_cache(backend, shape, axis):
-    if backend.kernels != "cpu":
-        pytest.skip("only the CPU has streaming stores")
     x = random(shape)
     with eaves.explain() as launches:
         y = eaves.softmax(backend.put(x), axis)
@@ -118,3 +116,18 @@ def test_outputs_that_go_round_the_cache(backend, shape, axis):
 @pytest.mark.parametrize(("shape", "axis"), [((300, 21), -1), ((3, 5000), -1), ((2, 300, 8), 1)])
 def test_small_device(small_device, shape, axis):
     check(small_device, random(shape, scale=4), axis)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("shape", "axis", "log"),
+    [
+        ((70, 21), -1, False),
+        ((5, 197), -1, True),
+        ((1, 20_001), -1, True),
+        ((2, 21, 12), 1, False),
+        ((700, 16), 0, True),
+    ],
+)
+def test_small_cases_of_each_kernel(backend, shape, axis, log):
+    check(backend, random(shape, scale=4), axis, log)

@@ -1,5 +1,7 @@
 """Which CPU kernel serves a problem, and how its work is cut into tasks."""
 
+from typing import Any
+
 from eaves.ops.softmax import cpu_kernels as kernels
 from eaves.ops.softmax.problem import Problem
 from eaves.runtime.plan import CpuKernel, Plan, Tasks
@@ -17,15 +19,14 @@ _ARITHMETIC = 3
 
 
 def solve(plan: Plan, problem: Problem) -> None:
-    streams = problem.out.nbytes > plan.target.cache_bytes // 2 and not problem.formula.blends
-    width = problem.width
+    streams, width = _streams(plan, problem), problem.width
     is_long = width * problem.x.itemsize > _LONGEST_ROW_BYTES
     if problem.is_columns:
         _columns(plan, problem, streams)
     elif problem.is_packed and 2 * width <= plan.lanes:
         _packed_rows(plan, problem, streams)
     elif problem.along == 1 and (is_long or (problem.rows < _FEW_ROWS and width >= 4 * _SHORTEST_PART)):
-        _split_rows(plan, problem, streams)
+        finish(plan, problem, summarise(plan, problem, _parts(problem)))
     else:
         constants = {
             "outer": problem.outer,
@@ -42,12 +43,26 @@ def _packed_rows(plan: Plan, problem: Problem, streams: bool) -> None:
     _launch(plan, kernels.packed_rows, tasks, problem, {"width": problem.width, "streams": streams and is_aligned})
 
 
-def _split_rows(plan: Plan, problem: Problem, streams: bool) -> None:
-    parts = min(ceil_div(problem.width, _SHORTEST_PART), _MOST_PARTS)
-    summaries = plan.empty((problem.rows, 2, parts), plan.real)
-    tasks = problem.rows * parts
-    _launch(plan, kernels.summarise_parts, tasks, problem, {}, summaries=summaries)
-    _launch(plan, kernels.finish_parts, tasks, problem, {"streams": streams}, summaries=summaries)
+def summarise(plan: Plan, problem: Problem, parts: int = 1) -> View:
+    """The first pass alone. It gives `(rows, parts, 2)`: each part's peak and total."""
+    summaries = plan.empty((problem.rows, parts, 2), plan.real)
+    _launch(plan, kernels.summarise_parts, problem.rows * parts, problem, {}, summaries=summaries)
+    return summaries
+
+
+def finish(plan: Plan, problem: Problem, summaries: View) -> None:
+    """The second pass alone, from `(rows, any, 2)` summaries that together cover each row."""
+    parts, constants = _parts(problem), {"streams": _streams(plan, problem)}
+    arguments = {"summaries": summaries.permute((0, 2, 1)), "parts": parts}
+    _launch(plan, kernels.finish_parts, problem.rows * parts, problem, constants, **arguments)
+
+
+def _parts(problem: Problem) -> int:
+    return min(ceil_div(problem.width, _SHORTEST_PART), _MOST_PARTS)
+
+
+def _streams(plan: Plan, problem: Problem) -> bool:
+    return problem.out.nbytes > plan.target.cache_bytes // 2 and not problem.formula.blends
 
 
 def _columns(plan: Plan, problem: Problem, streams: bool) -> None:
@@ -67,7 +82,7 @@ def _columns(plan: Plan, problem: Problem, streams: bool) -> None:
 
 
 def _launch(
-    plan: Plan, kernel: CpuKernel, tasks: int, problem: Problem, constants: dict[str, int], **more: View
+    plan: Plan, kernel: CpuKernel, tasks: int, problem: Problem, constants: dict[str, int], **more: Any
 ) -> None:
     plan.launch(
         kernel,

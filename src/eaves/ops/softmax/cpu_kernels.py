@@ -103,9 +103,9 @@ def summarise_parts(
     **scalars: Value,
 ) -> None:
     for task in tasks:
-        row, index, part = _part(task, _Arrays(x, dy, out), summaries.shape[-1])
-        summaries[row, 0, index] = peak = _peak(part, formula)
-        summaries[row, 1, index] = _total(part, formula, shift_of(peak), True)
+        row, index, part = _part(task, _Arrays(x, dy, out), summaries.shape[1])
+        summaries[row, index, 0] = peak = _peak(part, formula)
+        summaries[row, index, 1] = _total(part, formula, shift_of(peak), True)
 
 
 def finish_parts(
@@ -114,6 +114,7 @@ def finish_parts(
     dy: Array | None,
     out: Array,
     summaries: Array,
+    parts: Value,
     *,
     formula: Formula,
     streams: bool,
@@ -121,7 +122,7 @@ def finish_parts(
 ) -> None:
     """Each task merges its row's summaries for itself, which is cheaper than another launch."""
     for task in tasks:
-        row, _, part = _part(task, _Arrays(x, dy, out), summaries.shape[-1])
+        row, _, part = _part(task, _Arrays(x, dy, out), parts)
         peaks, totals = summaries[row, 0], summaries[row, 1]
         shift = shift_of(_peak(_Arrays(peaks, None, peaks), formula))
         tally = Tally(formula)

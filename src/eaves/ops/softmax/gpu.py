@@ -1,10 +1,12 @@
 """Which GPU kernel serves a problem, and in what geometry."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from eaves.ops.softmax.problem import Problem
+from eaves.runtime.copy import copy_of
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan, Target
 from eaves.runtime.view import View, ceil_div, next_power_of_two
 
@@ -15,6 +17,9 @@ WHOLE, SUMMARISE, FINISH = range(3)
 
 _GROUP = 256
 _SHORT_ROW = 64
+_REGISTERS = 65536
+# Threads in a group and vectors held by each, best first. Small groups let one load while its neighbours compute.
+_LONG_ROWS = ((256, 8), (256, 16), (512, 16))
 
 
 class Tiling(NamedTuple):
@@ -27,39 +32,74 @@ class Tiling(NamedTuple):
     resident: int = 1
 
 
+class _Walk(NamedTuple):
+    """A kernel, set up for one problem."""
+
+    launch: Callable[[int, View | None], None]
+    """Takes the phase and the summaries."""
+    parts: int
+    """How many summaries it makes of each row."""
+    most_summaries: int
+    """How many of them it can merge as it finishes a row."""
+
+
 def solve(plan: Plan, problem: Problem) -> None:
-    widest = 16 // max(view.itemsize for view in problem.views)
-    is_aligned = all(view.lead(widest) == 0 for view in problem.views)
-    is_short = problem.width < _SHORT_ROW and problem.width % widest != 0
-    if problem.is_columns:
-        _columns(plan, problem, widest)
-    elif is_short and problem.is_packed and is_aligned and not problem.formula.blends:
-        _short_rows(plan, problem, widest)
-    else:
-        _rows(plan, problem, widest)
+    vec = _widest_vector(problem)
+    is_short = problem.width < _SHORT_ROW and problem.width % vec != 0 and not problem.formula.blends
+    if is_short and problem.is_packed and all(view.lead(vec) == 0 for view in problem.views):
+        return _short_rows(plan, problem, vec)
+    walk = _walk(plan, problem, plan.target)
+    if walk.parts == 1:
+        return walk.launch(WHOLE, None)
+    return walk.launch(FINISH, _merge(plan, problem, _summarise(plan, problem, walk), walk.most_summaries))
 
 
-def tile_rows(vectors: int, rows: int, inputs: int, target: Target) -> Tiling:
+def summarise(plan: Plan, problem: Problem) -> View:
+    """The first pass alone. It gives `(rows, 1, 2)`: each row's peak and total."""
+    walk = _walk(plan, problem, replace(plan.target, max_cluster=1))
+    return _merge(plan, problem, _summarise(plan, problem, walk), 1)
+
+
+def finish(plan: Plan, problem: Problem, summaries: View) -> None:
+    """The second pass alone, from `(rows, any, 2)` summaries that together cover each row."""
+    walk = _walk(plan, problem, replace(plan.target, max_cluster=1))
+    summaries = summaries if summaries.is_contiguous else copy_of(plan, summaries, range(3))
+    walk.launch(FINISH, _merge(plan, problem, summaries, walk.most_summaries))
+
+
+def _walk(plan: Plan, problem: Problem, target: Target) -> _Walk:
+    return (_columns if problem.is_columns else _rows)(plan, problem, target)
+
+
+def _summarise(plan: Plan, problem: Problem, walk: _Walk) -> View:
+    summaries = plan.empty((problem.rows, walk.parts, 2), plan.real)
+    walk.launch(SUMMARISE, summaries)
+    return summaries
+
+
+def tile_rows(vectors: int, inputs: int, target: Target) -> Tiling:
     """For rows of this many vectors. If the tiling does not cover a row, the row is split."""
     group = min(_GROUP, target.max_threads)
     if vectors <= 4 * group:
-        team = min(next_power_of_two(ceil_div(vectors, 4 if vectors > 16 else 2)), group)
+        # Two threads side by side, at the least, cover whole 32-byte sectors with each load.
+        team = min(next_power_of_two(max(ceil_div(vectors, 4 if vectors > 16 else 2), min(vectors, 2))), group)
         return Tiling(team, _bucket(ceil_div(vectors, team), (1, 2, 3, 4)), max(team, min(128, group)))
-    items = 8 // inputs
-    for threads in (256, 512, 1024):
-        cluster = next_power_of_two(ceil_div(vectors, threads * items))
+    for threads, held in _LONG_ROWS:
+        cluster = next_power_of_two(ceil_div(vectors, threads * min(held // inputs, 8)))
         if threads <= target.max_threads and cluster <= target.max_cluster:
-            needed = ceil_div(vectors, threads * cluster)
-            return Tiling(threads, _bucket(needed, (3, 4, 6, 8)), threads, cluster, 1024 // threads)
+            items = _bucket(ceil_div(vectors, threads * cluster), (3, 4, 5, 6, 7, 8))
+            # Each vector takes four registers, and the rest of the kernel about 24.
+            return Tiling(threads, items, threads, cluster, _REGISTERS // (threads * max(4 * items * inputs + 24, 64)))
     return Tiling(group, 4, group)
 
 
-def _rows(plan: Plan, problem: Problem, widest: int) -> None:
-    outer, views = problem.outer, problem.views
+def _rows(plan: Plan, problem: Problem, target: Target) -> _Walk:
+    outer, views, widest = problem.outer, problem.views, _widest_vector(problem)
     vec = next(n for n in (8, 4, 2, 1) if n == 1 or (n <= widest and problem.has_unit_rows and _are_in_step(views, n)))
     vectors = max(problem.width // vec, 1)
-    tiling = tile_rows(vectors, problem.rows, len(views) - 1, plan.target)
-    parts = ceil_div(vectors, tiling.team * tiling.items)
+    tiling = tile_rows(vectors, len(views) - 1, target)
+    parts = ceil_div(vectors, tiling.team * tiling.items * tiling.cluster)
+    groups = ceil_div(problem.rows, tiling.threads // tiling.team) * tiling.cluster * parts
     constants = {
         "VEC": vec,
         "TEAM": tiling.team,
@@ -71,19 +111,13 @@ def _rows(plan: Plan, problem: Problem, widest: int) -> None:
     arguments: dict[str, Argument] = {**_arguments(problem), "along_shape": problem.x.shape[outer:], "parts": parts}
     arguments |= {f"{name}_along": view.strides[outer:] for name, view in _named(problem).items()}
 
-    def launch(phase: int, grid: Grid, summaries: View | None) -> None:
+    def launch(phase: int, summaries: View | None) -> None:
+        grid = Grid(groups, tiling.threads, tiling.cluster, tiling.resident, early=phase == FINISH)
         count = 0 if summaries is None else summaries.shape[1]
         settings = _formula(problem) | constants | {"PHASE": phase}
         plan.launch(ROWS, grid, settings, **arguments, summaries=summaries, summaries_per_row=count)
 
-    if parts <= tiling.cluster:
-        groups = ceil_div(problem.rows, tiling.threads // tiling.team) * tiling.cluster
-        return launch(WHOLE, Grid(groups, tiling.threads, tiling.cluster, tiling.resident), None)
-    summaries = plan.empty((problem.rows, parts, 2), plan.real)
-    launch(SUMMARISE, Grid(problem.rows * parts, tiling.threads), summaries)
-    if parts > tiling.threads:
-        summaries = _merge(plan, problem, summaries)
-    return launch(FINISH, Grid(problem.rows * parts, tiling.threads, early=True), summaries)
+    return _Walk(launch, parts, tiling.threads)
 
 
 def tile_short_rows(width: int, vec: int, target: Target) -> tuple[Tiling, int]:
@@ -108,20 +142,20 @@ def _short_rows(plan: Plan, problem: Problem, vec: int) -> None:
     )
 
 
-def tile_columns(width: int, neighbours: int, inputs: int, target: Target) -> Tiling:
+def tile_columns(width: int, neighbours: int, target: Target) -> Tiling:
     """For rows of this width, of which `neighbours` vectors lie side by side."""
-    threads, items = min(_GROUP, target.max_threads), 8 // inputs
-    # At least 128 bytes side by side where the row allows, and 64 where that keeps it whole.
-    most_team = threads // min(4, next_power_of_two(neighbours))
-    team = min(next_power_of_two(ceil_div(width, items)), most_team)
-    return Tiling(team, _bucket(ceil_div(width, team), (2, 3, 4, 5, 6, 8)), threads)
+    team = next_power_of_two(ceil_div(width, 6 if width <= 48 else 10))
+    # 128 bytes side by side where the row allows, and 64 where that keeps it whole.
+    threads = min(max(team * min(8, next_power_of_two(neighbours)), 128), _GROUP, target.max_threads)
+    team = min(team, threads // min(4, next_power_of_two(neighbours)))
+    return Tiling(team, _bucket(ceil_div(width, team), (2, 3, 4, 6, 8, 10)), threads, resident=512 // threads)
 
 
-def _columns(plan: Plan, problem: Problem, widest: int) -> None:
-    outer = problem.outer
+def _columns(plan: Plan, problem: Problem, target: Target) -> _Walk:
+    outer, widest = problem.outer, _widest_vector(problem)
     turned = problem.permute([outer, *range(outer)]).views
     vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in turned))
-    tiling = tile_columns(problem.width, turned[0].shape[-1] // vec, len(turned) - 1, plan.target)
+    tiling = tile_columns(problem.width, turned[0].shape[-1] // vec, target)
     across, parts = tiling.threads // tiling.team, ceil_div(problem.width, tiling.team * tiling.items)
     groups = ceil_div(problem.rows, across * vec) * parts
     constants = _formula(problem) | {"VEC": vec, "ACROSS": across, "ITEMS": tiling.items, "OUTER": outer}
@@ -131,15 +165,14 @@ def _columns(plan: Plan, problem: Problem, widest: int) -> None:
         grid = Grid(groups, tiling.threads, resident=tiling.resident, early=phase == FINISH)
         plan.launch(COLUMNS, grid, constants | {"PHASE": phase}, **arguments, summaries=summaries, parts=parts)
 
-    if parts == 1:
-        return launch(WHOLE, None)
-    summaries = plan.empty((problem.rows, parts, 2), plan.real)
-    launch(SUMMARISE, summaries)
-    return launch(FINISH, _merge(plan, problem, summaries))
+    return _Walk(launch, parts, 1)
 
 
-def _merge(plan: Plan, problem: Problem, summaries: View) -> View:
+def _merge(plan: Plan, problem: Problem, summaries: View, most: int) -> View:
+    """The summaries, merged into one for each row if they are more than `most`."""
     rows, parts, _ = summaries.shape
+    if parts <= most:
+        return summaries
     threads = min(_GROUP, plan.target.max_threads)
     team = 4 if parts <= 64 else threads
     merged = plan.empty((rows, 1, 2), plan.real)
@@ -148,6 +181,10 @@ def _merge(plan: Plan, problem: Problem, summaries: View) -> View:
         MERGE, grid, _formula(problem) | {"TEAM": team}, summaries=summaries, merged=merged, rows=rows, parts=parts
     )
     return merged
+
+
+def _widest_vector(problem: Problem) -> int:
+    return 16 // max(view.itemsize for view in problem.views)
 
 
 def _are_in_step(views: list[View], vec: int) -> bool:

@@ -1,6 +1,8 @@
 """From arrays and options to a problem, and on to the back end."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
 from eaves.ops.softmax import gpu
 from eaves.ops.softmax.problem import Formula, Problem
@@ -9,12 +11,12 @@ from eaves.runtime.copy import copy, copy_of
 from eaves.runtime.dtypes import DType
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
-from eaves.runtime.view import View, memory_order, merge_axes
+from eaves.runtime.view import View, memory_order
 
 Axes = tuple[int, ...] | None
 Blend = tuple[float, float]
 
-_MOST_AXES = 4
+MOST_AXES = 4
 
 
 def reduced_axes(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
@@ -59,13 +61,6 @@ def _result(plan: Plan, x: View, out: View | None, dtype: DType | None) -> View:
     return out or plan.empty_like(x, dtype)
 
 
-def canonical(views: list[View], axes: tuple[int, ...]) -> tuple[list[View], int]:
-    """The views with the axes that count rows first, and how many of those there are. The last view leads."""
-    order = memory_order(views[-1].shape, views[-1].strides)
-    merged, (outer, _) = merge_axes(views, [a for a in order if a not in axes], [a for a in order if a in axes])
-    return merged, outer
-
-
 def _solve(
     plan: Plan, views: list[View], axes: tuple[int, ...], formula: Formula, zero_masked_rows: bool, blend: Blend
 ) -> None:
@@ -73,19 +68,16 @@ def _solve(
     if out.size == 0:
         return
     plan.compute_in(*(view.dtype for view in views))
-    merged, outer = canonical(views, axes)
-    if max(outer, merged[0].ndim - outer) > _MOST_AXES:
+    problem = Problem.of(views, axes, memory_order(out.shape, out.strides), formula, zero_masked_rows, blend)
+    if max(problem.outer, problem.along) > MOST_AXES:
         order = sorted(range(out.ndim), key=lambda axis: axis in axes)
         staged = copy_of(plan, out, order) if blend[1] else plan.empty(out.shape, out.dtype, order)
         _solve(plan, [*(copy_of(plan, view, order) for view in inputs), staged], axes, formula, zero_masked_rows, blend)
         copy(plan, out, staged)
-        return
-    problem = Problem(
-        merged[0], merged[1] if formula.backward else None, merged[-1], outer, formula, zero_masked_rows, blend
-    )
-    if plan.on_cpu:
-        from eaves.ops.softmax import cpu
-
-        cpu.solve(plan, problem)
     else:
-        gpu.solve(plan, problem)
+        back_end(plan).solve(plan, problem)
+
+
+def back_end(plan: Plan) -> ModuleType:
+    """`cpu` or `gpu`. The CPU's compiler is not imported before it is needed."""
+    return import_module("eaves.ops.softmax.cpu") if plan.on_cpu else gpu

@@ -1,10 +1,12 @@
 """A softmax call in canonical form. Forward and backward walk memory alike, so one problem describes both."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from eaves.runtime.checks import NO_BLEND
-from eaves.runtime.view import View
+from eaves.runtime.view import View, merge_axes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Problem:
     formula: Formula
     zero_masked_rows: bool = False
     blend: tuple[float, float] = NO_BLEND
+
+    @staticmethod
+    def of(views: list[View], axes: Sequence[int], order: Sequence[int], formula: Formula, *options: Any) -> "Problem":
+        """From x, dy (in backward) and out, with rows along `axes`. Rows and their elements are taken in `order`."""
+        groups = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
+        merged, (outer, _) = merge_axes(views, *groups)
+        return Problem(merged[0], merged[1] if formula.backward else None, merged[-1], outer, formula, *options)
 
     @property
     def views(self) -> list[View]:

@@ -58,7 +58,7 @@ KERNEL rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBA
 
     Summary summary = {-INFINITY, 0};
     if (PHASE == FINISH) {
-        summary = merge_summaries(summaries + row * summaries_per_row, summaries_per_row, TEAM, scratch);
+        summary = merge_summaries(summaries + row * summaries_per_row, width ? summaries_per_row : 0, TEAM, scratch);
     } else {
         if (SUBTRACTS_PEAK) {
             EACH_ITEM(item) {
@@ -82,7 +82,7 @@ KERNEL rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBA
         summary.total = total_of(tally[0], tally[1]);
     }
     if (PHASE == SUMMARISE) {
-        if (member == 0) summaries[row * parts + part] = summary;
+        if (member == 0 && width) summaries[row * parts + part] = summary;
         return;
     }
 #if CLUSTER > 1
