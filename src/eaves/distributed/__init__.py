@@ -1,0 +1,9 @@
+"""Layers whose batch or axis is split over the ranks of a `torch.distributed` process group."""
+
+from eaves.runtime.extras import require as _require
+
+_require("torch", extra="torch")
+
+from eaves.distributed.sharding import log_softmax, softmax  # noqa: E402
+
+__all__ = ["log_softmax", "softmax"]
