@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from eaves.runtime import checks
 from eaves.runtime.arrays import HOST
@@ -27,21 +29,22 @@ KERNELS, DISPATCHER, PLAIN = "kernels", "dispatcher", "plain"
 def route(*tensors: Tensor) -> str:
     """Straight to the kernels; through the dispatcher, for tracers to see; or in plain PyTorch operations."""
     x = tensors[0]
-    if not ((x.is_cuda and _HAS_CUDA_KERNELS) or x.is_cpu or x.is_meta):
-        if not torch.compiler.is_compiling():
+    has_kernels = x.is_cpu or (x.is_cuda and _HAS_CUDA_KERNELS)
+    if not has_kernels and not x.is_meta:
+        if not is_compiling():
             _warn_of_device(x.device.type)
         return PLAIN
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return PLAIN
-    if torch.compiler.is_compiling():
+    if is_compiling():
         # Under torch.compile, PyTorch 2.11 takes `is_exporting()` to be always true.
         return PLAIN if torch.compiler._is_exporting_flag else DISPATCHER
-    if torch._C._is_tracing():
+    if _is_tracing():
         return PLAIN
-    if torch._C._len_torch_dispatch_stack() or x.is_meta:
+    if _len_torch_dispatch_stack() or not has_kernels:
         return DISPATCHER
     for tensor in tensors:
-        if type(tensor) not in _ORDINARY or not torch._C._has_storage(tensor) or tensor.is_neg():
+        if type(tensor) not in _ORDINARY or not _has_storage(tensor) or tensor.is_neg():
             return PLAIN
     return KERNELS
 
@@ -87,7 +90,10 @@ class Operator:
             self._apply = _classic_function(name, run, setup, backward)
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = [arguments[place] for place in self._tensor_places if arguments[place] is not None]
+        tensors = []
+        for place in self._tensor_places:
+            if arguments[place] is not None:
+                tensors.append(arguments[place])
         way, recording = route(*tensors), is_recording(tensors)
         if way == PLAIN or (recording and not self._differentiable):
             return self._plain(*arguments)

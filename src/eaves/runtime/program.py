@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from inspect import Parameter, signature
+from operator import itemgetter
 from typing import Any
 
 from eaves.runtime import operands
@@ -24,7 +25,7 @@ _SCRATCH_ALIGNMENT = 256
 class Program:
     """A plan made ready to run: kernels compiled, arguments packed but for the addresses."""
 
-    def __init__(self, plan: Plan, results: Results, kind: Kind, lead: Any, device: Any) -> None:
+    def __init__(self, plan: Plan, results: Results, writes: list[int], kind: Kind, lead: Any, device: Any) -> None:
         returned = results if isinstance(results, tuple) else (results,)
         fresh = {view.slot: view for view in returned if view is not None and view.slot >= plan.operands}
         # Each new result is an array of its own. All scratch space shares one more.
@@ -40,8 +41,11 @@ class Program:
         self.launches = [_rehoused(launch, homes) for launch in plan.launches]
         self.allocators = [kind.allocator(lead, view) for view in allocations]
         self.run = device.bind(self.launches)
-        self.results = [None if view is None else homes[view.slot][0] for view in returned]
-        self.returns_tuple = isinstance(results, tuple)
+        self.changed = [*writes, *range(plan.operands, plan.operands + len(allocations))]
+        # The last slot holds None.
+        slots = [-1 if view is None else homes[view.slot][0] for view in returned]
+        is_one_tuple = isinstance(results, tuple) and len(slots) == 1
+        self.pick_results = (lambda arrays: (arrays[slots[0]],)) if is_one_tuple else itemgetter(*slots)
 
 
 def _rehoused(launch: Launch, homes: dict[int, tuple[int, int]]) -> Launch:
@@ -58,12 +62,10 @@ class _Entry:
 
     def __init__(self, described: dict[int, Operand], writes: Sequence[int]) -> None:
         spans = {slot: operands.extent(operand) for slot, operand in described.items()}
+        self.writes = [slot for slot in writes if slot in described]
         # The spans of a and b meet when the distance between their addresses lies in (low, high).
         self.hazards = [
-            (a, b, spans[a][0] - spans[b][1], spans[a][1] - spans[b][0])
-            for a in writes
-            for b in spans
-            if a in spans and a != b
+            (a, b, spans[a][0] - spans[b][1], spans[a][1] - spans[b][0]) for a in self.writes for b in spans if a != b
         ]
         self.programs: dict[Any, Program] = {}
 
@@ -77,15 +79,17 @@ class Planned:
         self.roles = roles
         self.names = [parameter.name for parameter in parameters if parameter.kind is Parameter.POSITIONAL_ONLY][1:]
         self._writes = [self.names.index(name) for name in roles.writes]
+        self._count, self._slots = len(self.names), range(len(self.names))
         self._entries: dict[Any, _Entry] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        count = len(self.names)
-        arrays, key = list(arguments[:count]), list(arguments)
-        addresses = [0] * count
+        count = self._count
+        key = [*arguments]
+        arrays, addresses = key[:count], [0] * count
         lead_kind = kinds[type(arrays[0])]
-        for slot, array in enumerate(arrays):
-            if array is not None or slot == 0:
+        for slot in self._slots:
+            array = arrays[slot]
+            if array is not None or not slot:
                 kind = kinds[type(array)]
                 if kind is HOST:
                     array = arrays[slot] = self._adopt(slot, array, lead_kind, arrays[0])
@@ -104,16 +108,14 @@ class Planned:
             array, address = allocate(lead)
             arrays.append(array)
             addresses.append(address)
-        written = [arrays[slot] for slot in self._writes if arrays[slot] is not None]
-        program.run(addresses, lead_kind.stream(arrays, written, count))
-        for array in written:
-            kinds[type(array)].mark_written(array)
+        program.run(addresses, lead_kind.stream(arrays, program.changed))
+        for slot in entry.writes:
+            kinds[type(arrays[slot])].mark_written(arrays[slot])
         if listeners:
             for launches in list(listeners.values()):
                 launches += program.launches
-        if program.returns_tuple:
-            return tuple([None if slot is None else arrays[slot] for slot in program.results])
-        return None if program.results[0] is None else arrays[program.results[0]]
+        arrays.append(None)
+        return program.pick_results(arrays)
 
     def plan(self, target: Any, described: dict[int, Operand], options: Sequence[Any]) -> tuple[Plan, Results]:
         """Run the planner. This needs no device."""
@@ -150,7 +152,7 @@ class Planned:
             described = _describe(arrays)
             device = described[0].device
             plan, results = self.plan(device.target, described, options)
-            program = Program(plan, results, kinds[type(arrays[0])], arrays[0], device)
+            program = Program(plan, results, entry.writes, kinds[type(arrays[0])], arrays[0], device)
             return _remember(entry.programs, overlaps, program)
 
 

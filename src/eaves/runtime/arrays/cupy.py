@@ -40,7 +40,7 @@ class CupyKind(Kind):
             pinned[...] = array
             return cupy.asarray(pinned, blocking=False)
 
-    def stream(self, arrays: list[Any], written: list[Any], operands: int) -> int:
+    def stream(self, arrays: list[Any], changed: list[int]) -> int:
         return cupy.cuda.get_current_stream(arrays[0].data.device_id).ptr
 
 

@@ -61,7 +61,7 @@ class HostKind(Kind):
     def upload(self, name: str, array: np.ndarray, lead: Any) -> np.ndarray:
         return array
 
-    def stream(self, arrays: list[Any], written: list[Any], operands: int) -> tuple[int, bool]:
+    def stream(self, arrays: list[Any], changed: list[int]) -> tuple[int, bool]:
         return threads.get_num_threads(), False
 
     def on_host(self, array: Any) -> np.ndarray:

@@ -52,8 +52,8 @@ class Kind:
         """The host array as one on the device of `lead`, without waiting for that device."""
         raise NotImplementedError
 
-    def stream(self, arrays: list[Any], written: list[Any], operands: int) -> Any:
-        """Where a call on these arrays runs. Those past the first `operands` are new.
+    def stream(self, arrays: list[Any], changed: list[int]) -> Any:
+        """Where a call on these arrays runs. It writes those in the `changed` slots.
 
         On the CPU, that is a thread count and whether to prefer OpenMP's threads.
         """

@@ -36,8 +36,8 @@ class OpenCLKind(Kind):
         buffer = cl.Buffer(lead.context, flags, hostbuf=array) if array.size else None
         return Array(lead.queue, array.shape, array.dtype, data=buffer)
 
-    def stream(self, arrays: list[Any], written: list[Any], operands: int) -> Submission:
-        return Submission(arrays[0].queue, arrays, written + arrays[operands:])
+    def stream(self, arrays: list[Any], changed: list[int]) -> Submission:
+        return Submission(arrays[0].queue, arrays, [arrays[slot] for slot in changed])
 
 
 def _device(array: Any) -> Any:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,14 @@ class TensorKind(Kind):
         return Operand(_device(array.device), array.data_ptr(), dtype, tuple(array.shape), strides)
 
     def allocator(self, lead: torch.Tensor, view: View) -> Allocator:
-        shape, strides, dtype, device = view.shape, view.strides, TORCH_TYPES[view.dtype], lead.device
+        shape, strides, dtype = view.shape, view.strides, TORCH_TYPES[view.dtype]
+        # Each keyword costs PyTorch a third of a microsecond to parse.
+        make: Any = torch.Tensor.new_empty_strided
+        make = make if dtype == lead.dtype else partial(make, dtype=dtype)
         huge = sys.platform == "linux" and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
 
         def allocate(lead: torch.Tensor) -> tuple[torch.Tensor, int]:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            tensor = make(lead, shape, strides)
             address = tensor.data_ptr()
             if huge:
                 _ask_for_huge_pages(address, view.nbytes)
@@ -50,7 +54,7 @@ class TensorKind(Kind):
     def upload(self, name: str, array: np.ndarray, lead: torch.Tensor) -> Any:
         return array if lead.is_cpu else to_tensor(name, array, lead.device)
 
-    def stream(self, arrays: list[Any], written: list[Any], operands: int) -> tuple[int, bool] | int:
+    def stream(self, arrays: list[Any], changed: list[int]) -> tuple[int, bool] | int:
         index = arrays[0].get_device()
         return (torch.get_num_threads(), True) if index < 0 else torch._C._cuda_getCurrentRawStream(index)
 

@@ -47,11 +47,12 @@ class Processor:
         calls = [(self._entry(launch), *_block(launch)) for launch in launches]
 
         def run(addresses: list[int], team: tuple[int, bool]) -> None:
+            count, prefer_openmp = team
             for entry, template, pointers, nbytes in calls:
                 block = template[:]
                 for word, slot, offset in pointers:
                     block[word] = addresses[slot] + offset
-                threads.run(entry, block, nbytes, *team)
+                threads.run(entry, block, nbytes, count, prefer_openmp)
 
         return run
 

@@ -15,7 +15,7 @@ from eaves.runtime import checks
 # A launch is one block of 64-bit words: these, then the kernel's arguments.
 NEXT_TASK, TASK_COUNT, CHUNK, IS_OPEN, BUSY_THREADS, HEADER_WORDS = range(6)
 
-# The least work, in bytes, that pays for waking other threads.
+# The least work, in bytes, that pays for waking OpenMP's threads, and for waking each one of the pool's.
 _WORTH_OPENMP = 192 << 10
 _WORTH_POOL = 1 << 20
 _CHUNKS_PER_THREAD = 16
@@ -82,14 +82,14 @@ def get_num_threads() -> int:
 
 def run(entry: Entry, block: "array[int]", nbytes: int, threads: int, prefer_openmp: bool) -> None:
     address, tasks = block.buffer_info()[0], block[TASK_COUNT]
-    parallel = _openmp_parallel() if prefer_openmp and not _forked else None
-    if threads == 1 or tasks == 1 or nbytes < (_WORTH_OPENMP if parallel else _WORTH_POOL):
+    if nbytes < _WORTH_OPENMP or threads == 1 or tasks == 1:
         return entry.lead(address)
+    parallel = _openmp_parallel() if prefer_openmp and not _forked else None
     block[CHUNK] = tasks // (threads * _CHUNKS_PER_THREAD) or 1
     if parallel:
         block[IS_OPEN] = 1
         return parallel(entry.work, address, threads, 0)
-    _pool.invite(min(threads, tasks, 1 + 2 * nbytes // _WORTH_POOL) - 1, entry, block)
+    _pool.invite(min(threads - 1, tasks - 1, nbytes // _WORTH_POOL), entry, block)
     return entry.lead(address)
 
 
