@@ -13,7 +13,7 @@ A `Value` made inside a run-time loop or branch is not valid after it: carry res
 from eaves.runtime.cpu.simd.array import Array, Span, spans, stack, unravel
 from eaves.runtime.cpu.simd.control import branches, loop, repeat_while, when
 from eaves.runtime.cpu.simd.functions import exp, fma, log, log1p, sigmoid, silu, silu_slope, sqrt
-from eaves.runtime.cpu.simd.shuffles import across, shuffle
+from eaves.runtime.cpu.simd.shuffles import across, bitmask, shuffle
 from eaves.runtime.cpu.simd.value import (
     Operand,
     Value,
@@ -37,6 +37,7 @@ __all__ = [
     "Value",
     "Var",
     "across",
+    "bitmask",
     "branches",
     "ceil_div",
     "exp",

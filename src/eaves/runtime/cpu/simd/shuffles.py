@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from eaves.runtime.cpu.simd.value import Operand, Trace, Value, constant_vector, unify
+from llvmlite import ir
+
+from eaves.runtime.cpu.simd.value import I64, Operand, Trace, Value, constant_vector, unify
 
 
 def shuffle(first: Value, order: Iterable[int], second: Operand = 0) -> Value:
@@ -18,3 +20,8 @@ def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
         count //= 2
         vector = combine(shuffle(vector, range(count)), shuffle(vector, range(count, 2 * count)))
     return vector[0]
+
+
+def bitmask(truths: Value) -> Value:
+    """A vector of truth values as one integer, the first lane in its lowest bit."""
+    return Value(Trace.builder.bitcast(truths.ir, ir.IntType(truths.count))).cast(I64, signed=False)

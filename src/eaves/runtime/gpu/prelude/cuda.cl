@@ -25,6 +25,9 @@ typedef unsigned long long u64;
 #define as_uint __float_as_uint
 #define as_double(bits) __longlong_as_double(bits)
 #define as_ulong(value) ((u64)__double_as_longlong(value))
+#define popcount __popc
+
+INLINE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 
 INLINE int thread_id() { return threadIdx.x; }
 INLINE i64 group_id() { return blockIdx.x; }
@@ -45,6 +48,23 @@ INLINE void await_previous_kernel()
 #if ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Wait for all groups of a `Grid.cooperative` launch, and see what they wrote. This is the code of cooperative_groups'
+// grid.sync(), whose headers NVRTC does not have: the driver provides the counter, and its top bit flips when all came.
+INLINE void sync_grid()
+{
+    sync_group();
+    if (thread_id() == 0) {
+        uint high, low, before, now;
+        asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+        const u64 counter = ((u64)high << 32 | low) + 4;
+        const uint share = blockIdx.x == 0 ? 0x80000001 - gridDim.x : 1;
+        asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+        while ((int)(before ^ now) >= 0);
+    }
+    sync_group();
 }
 
 #if CLUSTER > 1

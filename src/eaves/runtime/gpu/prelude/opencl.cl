@@ -24,6 +24,8 @@ typedef ulong u64;
 #define UNROLL  // Left to the compiler: forcing it makes CPU devices compile several times as long.
 #endif
 
+INLINE u64 multiply_high(u64 a, u64 b) { return mul_hi(a, b); }
+
 INLINE int thread_id() { return get_local_id(0); }
 INLINE i64 group_id() { return get_group_id(0); }
 INLINE i64 group_count() { return get_num_groups(0); }
