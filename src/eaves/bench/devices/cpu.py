@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 import eaves
 from eaves.bench.devices.base import Array, Call, Device, memory_refusal
 
-MOST_WARM_UPS = 10
+MOST_RETRIES = 12
 
 
 class Cpu(Device):
@@ -55,19 +55,17 @@ class Cpu(Device):
 
     def warm_up(self, call: Call) -> None:
         sleep(0.1)  # the last contender's threads spin for a while before they rest
-        # The heap grows for several calls before its freed blocks fit aligned results, and fresh pages are slow.
-        for _ in range(MOST_WARM_UPS):
-            before = getrusage(RUSAGE_SELF).ru_minflt
-            call()
-            if getrusage(RUSAGE_SELF).ru_minflt == before:
-                break
+        call()
 
     def repeat(self, call: Call, repeats: int, launch_seconds: float) -> list[float]:
-        moments = [perf_counter()]
-        for _ in range(repeats):
+        # The heap grows now and then before its freed blocks fit aligned results. Calls on fresh pages do not count.
+        calls: list[tuple[int, float]] = []
+        while sum(faults == 0 for faults, _ in calls) < repeats and len(calls) < repeats + MOST_RETRIES:
+            faults, start = getrusage(RUSAGE_SELF).ru_minflt, perf_counter()
             call()
-            moments.append(perf_counter())
-        return np.diff(moments).tolist()
+            seconds = perf_counter() - start
+            calls.append((getrusage(RUSAGE_SELF).ru_minflt - faults, seconds))
+        return [seconds for _, seconds in sorted(calls, key=lambda timed: timed[0])[:repeats]]
 
 
 def _processor_name() -> str:
