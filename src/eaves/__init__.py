@@ -3,18 +3,26 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
+from eaves.ops.batch_norm.api import batch_norm, batch_norm_backward
 from eaves.ops.lrn.api import lrn, lrn_backward
+from eaves.ops.row_conv.api import row_conv, row_conv_backward
+from eaves.ops.row_conv.stream import RowConvStream
 from eaves.ops.softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from eaves.runtime.cpu.threads import get_num_threads, set_num_threads
 from eaves.runtime.explain import explain
 
 __all__ = [
+    "RowConvStream",
+    "batch_norm",
+    "batch_norm_backward",
     "explain",
     "get_num_threads",
     "log_softmax",
     "log_softmax_backward",
     "lrn",
     "lrn_backward",
+    "row_conv",
+    "row_conv_backward",
     "set_num_threads",
     "softmax",
     "softmax_backward",

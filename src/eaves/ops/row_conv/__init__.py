@@ -1,0 +1,1 @@
+"""Row convolution: a depthwise filter along time, over packed or padded sequences."""

@@ -1,0 +1,355 @@
+"""Which GPU kernels serve a problem, and in what geometry."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
+from eaves.runtime.copy import copy, copy_of
+from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
+from eaves.runtime.view import View, ceil_div
+
+
+def _kernel(name: str) -> GpuKernel:
+    return GpuKernel(Path(__file__).with_name(f"{name.removesuffix('_backward')}.cl"), name)
+
+
+SLIDE, SLIDE_BACKWARD, BLOCKS = map(_kernel, ("slide", "slide_backward", "blocks"))
+ALONG_TIME, ALONG_TIME_BACKWARD = map(_kernel, ("along_time", "along_time_backward"))
+SUM_PARTIALS, LAST_ROWS = map(_kernel, ("sum_partials", "last_rows"))
+NO_BOUNDS, LENGTHS, STARTS = range(3)
+IDENTITY, ACTIVATE, SLOPE = range(3)
+
+_GROUP = 128
+_WARP = 32
+_REGISTERS = 65536
+"""Of one multiprocessor."""
+_LONGEST_TILE = 8192
+_LONGEST_RUN = 256
+"""Of terms that are added one after another."""
+
+
+class Column(NamedTuple):
+    """What a thread of the sliding kernels takes: `vec` channels, `rows` at a time."""
+
+    vec: int
+    rows: int
+    resident: int
+    """Groups on one multiprocessor."""
+    waves: int
+    """How many times over the tiles should fill the device."""
+
+
+def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    along_time = _goes_along_time(problem)
+    problem = _prepared(plan, problem, along_time)
+    staged = _turned(plan, out, along_time, is_read=accumulate != 0)
+    if along_time:
+        _along_time(plan, problem, staged, accumulate)
+    elif problem.is_long:
+        _blocks(plan, problem, range(problem.sequences.rows), accumulate, out=staged)
+    else:
+        _slide(plan, problem, staged, accumulate)
+    if staged is not out:
+        copy(plan, out, staged)
+
+
+def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
+    along_time = _goes_along_time(problem)
+    problem, dy = _prepared(plan, problem, along_time), _turned(plan, dy, along_time)
+    staged = targets._replace(dx=targets.dx and _turned(plan, targets.dx, along_time, is_read=accumulate != 0))
+    solve = _along_time_backward if along_time else _long_backward if problem.is_long else _short_backward
+    if partials := solve(plan, problem, dy, staged, accumulate):
+        _sum_partials(plan, problem, partials, targets, accumulate)
+    if targets.dx and staged.dx and staged.dx is not targets.dx:
+        copy(plan, targets.dx, staged.dx)
+
+
+def last_rows(plan: Plan, sequences: Sequences, x: View, state: View | None, kept: View) -> None:
+    arguments = _arguments(sequences, x=x, state=state)
+    plan.launch(LAST_ROWS, _grid(plan, kept.size), kept=kept, depth=kept.shape[1], width=kept.shape[2], **arguments)
+
+
+def _goes_along_time(problem: Problem) -> bool:
+    return runs_along_time(problem.x) and not problem.is_long and problem.x.size > 0
+
+
+def _turned(plan: Plan, view: View, along_time: bool, *, is_read: bool = True) -> View:
+    """The view, or a copy if neighbouring threads would otherwise step across its slow axis."""
+    if not runs_along_time(view.permute((0, 2, 1)) if along_time else view):
+        return view
+    order = (0, 2, 1) if along_time else (0, 1, 2)
+    turned = copy_of(plan, view, order) if is_read else plan.empty(view.shape, view.dtype, order)
+    return turned if view.strides[0] or view.shape[0] > 1 else turned.select(0, 0).unsqueeze(0)
+
+
+def _prepared(plan: Plan, problem: Problem, along_time: bool) -> Problem:
+    """Long filters read their weights again and again, so those too must lie side by side."""
+    weight = problem.weight
+    if problem.is_long and runs_along_time(weight):
+        weight = copy_of(plan, weight, (0, 1))
+    return replace(problem, x=_turned(plan, problem.x, along_time), weight=weight)
+
+
+def choose_column(taps: int, held: int, widest: int, itemsize: int, words: int) -> Column:
+    """For a thread that holds `held` reals, of `words` registers each, for every tap of every channel."""
+    per_channel = taps * held * words
+    vec = next(
+        n for n in (8, 4, 2, 1) if n == 1 or (n <= widest and n * per_channel <= (128 if n * itemsize == 4 else 80))
+    )
+    rows = 8 if vec * itemsize == 16 or held > 2 else 16
+    registers = vec * per_channel + rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1) + 32
+    return Column(vec, rows, max(min(_REGISTERS // (_GROUP * registers), 8), 2), 1 if taps > 8 else 4)
+
+
+def _column(plan: Plan, taps: int, held: int, *views: View | None) -> Column:
+    given = [view for view in views if view]
+    return choose_column(taps, held, _widest(given), given[0].itemsize, plan.real.itemsize // 4)
+
+
+def _widest(views: list[View]) -> int:
+    most = 16 // max(view.itemsize for view in views)
+    return next(n for n in (8, 4, 2, 1) if n <= most and all(view.has_vectors(n) for view in views))
+
+
+def _tile_rows(plan: Plan, column: Column, rows: int, threads: int, halo: int, most_tiles: int | None = None) -> int:
+    """For tiles of `threads` threads that also read `halo` rows beyond their own: whole blocks, in whole waves."""
+    slots = plan.target.units * column.resident * _GROUP
+    waves = max(column.waves, ceil_div(ceil_div(rows, _LONGEST_TILE) * threads, slots))
+    tiles = max(min(slots * waves // threads, most_tiles or rows), ceil_div(rows, _LONGEST_TILE), 1)
+    return ceil_div(max(ceil_div(rows, tiles), halo, 1) + halo, column.rows) * column.rows - halo
+
+
+def _slide(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    column = _column(plan, problem.context, 2, problem.x, problem.state, out)
+    rows, across = problem.sequences.rows, problem.width // column.vec
+    tile_rows = _tile_rows(plan, column, rows, across, problem.context - 1)
+    plan.launch(
+        SLIDE,
+        _grid(plan, ceil_div(rows, tile_rows) * across, column.resident),
+        _flags(problem, accumulate) | {"VEC": column.vec, "ROWS": column.rows, "TAPS": problem.context},
+        **_inputs(problem, out=out),
+        tiling=(0, rows, tile_rows, problem.width, across, 1),
+        lookback=problem.lookback,
+        accumulate=accumulate,
+    )
+
+
+def fuses(problem: Problem) -> bool:
+    """Whether one pass for all the gradients pays for its registers."""
+    return problem.silu or problem.context <= 8
+
+
+def _short_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
+    rows = range(problem.sequences.rows)
+    if targets.wants_rows and targets.wants_sums and not fuses(problem):
+        _slide_backward(plan, problem, dy, targets._replace(dweight=None, dbias=None), rows, accumulate)
+        targets = targets._replace(dx=None, dstate=None)
+    return _slide_backward(plan, problem, dy, targets, rows, accumulate)
+
+
+def _long_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
+    """With SiLU, the gradient before it goes through scratch space, a slab of rows at a time."""
+    rows, width = problem.sequences.rows, problem.width
+    slab = max(rows, 1)
+    if problem.silu:
+        slab = min(slab, max(problem.scratch_bytes(0.04) // (width * plan.real.itemsize), problem.context))
+        scratch = plan.empty((min(slab + problem.context - 1, max(rows, 1)), width), plan.real)
+    linear, sums, partials = replace(problem, silu=False), targets._replace(dx=None, dstate=None), None
+    for start in range(0, max(rows, 1), slab):
+        own, dz = range(start, min(start + slab, rows)), dy
+        if problem.silu:
+            needed = range(max(start - problem.lookahead, 0), min(own.stop + problem.lookback, rows))
+            needed = needed if targets.wants_rows else own
+            pitch = 0 if problem.sequences.starts else problem.sequences.time * width
+            dz = scratch.narrow(0, -needed.start, rows).with_axes(dy.shape, (pitch, width, 1))
+            _blocks(plan, problem, needed, 0.0, out=dz, dy=dy)
+        if targets.wants_rows:
+            _blocks(plan, problem.mirrored(dz), own, accumulate, out=targets.dx, head=targets.dstate)
+        if targets.wants_sums:
+            partials = _slide_backward(plan, linear, dz, sums, own, 0.0, partials, 0.04 if problem.silu else 0.08)
+    return partials
+
+
+def stack_taps(context: int) -> int:
+    """How many taps of a long filter one thread sums."""
+    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 8))
+
+
+def _slide_backward(
+    plan: Plan,
+    problem: Problem,
+    dy: View,
+    targets: Targets,
+    rows: range,
+    accumulate: float,
+    earlier: View | None = None,
+    scratch_share: float = 0.08,
+) -> View | None:
+    """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
+    taps = stack_taps(problem.context) if problem.is_long else problem.context
+    stack, width = ceil_div(problem.context, taps), problem.width
+    reads_x = targets.wants_sums or problem.silu
+    held = reads_x + targets.wants_sums + targets.wants_rows + (targets.wants_rows or problem.silu)
+    x, state = (problem.x, problem.state) if reads_x else (None, None)
+    column = _column(plan, taps, held, dy, x, state, targets.dx, targets.dstate)
+    vectors = width // column.vec
+    across = min(vectors, _WARP) if problem.is_long else vectors
+    threads = ceil_div(vectors, across) * across * stack
+
+    most_tiles = None
+    if targets.wants_sums:
+        most_tiles = problem.scratch_bytes(scratch_share) // (stack * (taps + 1) * width * plan.real.itemsize) or 1
+    tile_rows = _tile_rows(plan, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
+    if earlier:
+        tile_rows = max(tile_rows, ceil_div(len(rows), earlier.shape[0]))
+    tiles = ceil_div(len(rows), tile_rows) or 1
+    partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
+    constants = {"VEC": column.vec, "ROWS": column.rows, "TAPS": taps, "STACKED": problem.is_long}
+    plan.launch(
+        SLIDE_BACKWARD,
+        _grid(plan, tiles * threads, column.resident),
+        _flags(problem, accumulate, targets) | constants,
+        **_inputs(problem, dy=dy, dx=targets.dx, dstate=targets.dstate),
+        partials=partials,
+        tiling=(rows.start, rows.stop, tile_rows, width, across, stack),
+        lookback=problem.lookback,
+        accumulate=accumulate,
+        resumes=earlier is not None,
+    )
+    return partials
+
+
+def choose_block(words: int) -> tuple[int, int, int, int]:
+    """The rows and the taps of a block, the tiles in a stack, and the resident groups."""
+    return 32 // words, 16 // words, 4, 4
+
+
+def _blocks(
+    plan: Plan,
+    problem: Problem,
+    rows: range,
+    accumulate: float,
+    *,
+    out: View | None,
+    head: View | None = None,
+    dy: View | None = None,
+) -> None:
+    block_rows, taps, stack, resident = choose_block(plan.real.itemsize // 4)
+    across = min(problem.width, _WARP)
+    bands = ceil_div(len(rows), block_rows * stack) or 1
+    run = _LONGEST_RUN // 2 if problem.context > _LONGEST_RUN else 0
+    constants = {
+        "ROWS": block_rows,
+        "TAPS": taps,
+        "RUN": run,
+        "FINISH": SLOPE if dy else ACTIVATE if problem.silu else IDENTITY,
+        "STATE": problem.state is not None,
+        "HEAD": head is not None,
+        "BLENDS": accumulate != 0,
+    }
+    plan.launch(
+        BLOCKS,
+        _grid(plan, bands * ceil_div(problem.width, across) * stack * across, resident - (run > 0)),
+        constants,
+        **_inputs(problem, dy=dy, out=out, head=head),
+        tiling=(rows.start, rows.stop, block_rows, problem.width, across, stack),
+        context=problem.context,
+        lookback=problem.lookback,
+        accumulate=accumulate,
+    )
+
+
+def choose_steps(taps: int, vec: int, is_backward: bool) -> tuple[int, int, int]:
+    """The times that a thread takes in a round, its rounds, and the resident groups."""
+    step = max(vec, 4 if taps <= 8 else 8)
+    return step, 16 if is_backward or taps > 8 else 4, 1
+
+
+def _along_time_geometry(
+    plan: Plan, problem: Problem, is_backward: bool, *others: View | None
+) -> tuple[Grid, dict[str, int], dict[str, int]]:
+    vec = _widest([view.permute((0, 2, 1)) for view in (problem.x, *others) if view])
+    step, rounds, resident = choose_steps(problem.context, vec, is_backward)
+    rows, group = problem.sequences.rows, min(_GROUP, plan.target.max_threads)
+    if is_backward and not plan.target.arch:
+        group = min(group, 32)  # Without shuffles, each sum of each thread goes through local memory.
+    team = group if rows >= 4 * group * step else 8
+    # Fewer rounds where that is needed to fill the device.
+    rounds = max(min(rounds, problem.x.size // (step * 2048 * plan.target.units)), 4 if is_backward else 1)
+    tiles = ceil_div(rows, team * step * rounds)
+    grid = Grid(ceil_div(tiles * problem.width * team, group), group, resident=resident)
+    constants = {"VEC": vec, "STEP": step, "TEAM": team, "TAPS": problem.context, "LOOKBACK": problem.lookback}
+    return grid, constants, {"rows": rows, "width": problem.width, "tiles": tiles, "rounds": rounds}
+
+
+def _along_time(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    grid, constants, sizes = _along_time_geometry(plan, problem, False, out)
+    constants |= _flags(problem, accumulate)
+    plan.launch(ALONG_TIME, grid, constants, **_inputs(problem, out=out), **sizes, accumulate=accumulate)
+
+
+def _along_time_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
+    grid, constants, sizes = _along_time_geometry(plan, problem, True, dy, targets.dx)
+    shape = (sizes["tiles"], 1, problem.context + 1, problem.width)
+    partials = plan.empty(shape, plan.real) if targets.wants_sums else None
+    plan.launch(
+        ALONG_TIME_BACKWARD,
+        grid,
+        constants | _flags(problem, accumulate, targets),
+        **_inputs(problem, dy=dy, dx=targets.dx, dstate=targets.dstate),
+        **sizes,
+        partials=partials,
+        accumulate=accumulate,
+    )
+    return partials
+
+
+def _sum_partials(plan: Plan, problem: Problem, partials: View, targets: Targets, accumulate: float) -> None:
+    tiles, stack, sums, width = partials.shape
+    context = targets.dweight.shape[0] if targets.dweight else 0
+    threads = min(256, plan.target.max_threads)
+    across = _WARP if width >= _WARP else 4
+    plan.launch(
+        SUM_PARTIALS,
+        Grid(ceil_div((context + 1) * width, across), threads, early=True),
+        {"ACROSS": across},
+        **_strided(dweight=targets.dweight, dbias=targets.dbias),
+        partials=partials,
+        tiles=tiles,
+        stack=stack,
+        taps=sums - 1,
+        width=width,
+        context=context,
+        skipped=problem.skipped_taps,
+        kept=problem.context if context else 0,
+        accumulate=accumulate,
+    )
+
+
+def _grid(plan: Plan, threads: int, resident: int = 1) -> Grid:
+    group = min(_GROUP, plan.target.max_threads)
+    return Grid(ceil_div(threads, group), group, resident=resident)
+
+
+def _flags(problem: Problem, accumulate: float, targets: Targets | None = None) -> dict[str, int]:
+    flags = {"SILU": problem.silu, "STATE": problem.state is not None, "BLENDS": accumulate != 0}
+    return {**flags, **({"ROW_GRADIENTS": targets.wants_rows, "SUMS": targets.wants_sums} if targets else {})}
+
+
+def _inputs(problem: Problem, **more: View | None) -> dict[str, Argument]:
+    views = {"x": problem.x, "state": problem.state, "weight": problem.weight, "bias": problem.bias}
+    return _arguments(problem.sequences, **views, **more)
+
+
+def _arguments(sequences: Sequences, **views: View | None) -> dict[str, Argument]:
+    bounds = sequences.starts or sequences.lengths
+    kind = STARTS if sequences.starts else LENGTHS if sequences.lengths else NO_BOUNDS
+    cut = (sequences.count, sequences.time, kind, bounds.itemsize if bounds else 0)
+    return {**_strided(**views), "bounds": bounds, "cut": cut}
+
+
+def _strided(**views: View | None) -> dict[str, Argument]:
+    """Each view, with its strides as those of an array of rows."""
+    strides = {f"{name}_strides": (0, 0, 0, *(view.strides if view else ()))[-3:] for name, view in views.items()}
+    return {**views, **strides}

@@ -1,0 +1,92 @@
+"""A row convolution in canonical form: every array of rows is `(batch, time, width)`, with any strides."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from eaves.runtime.view import View
+
+LONGEST_SHORT_CONTEXT = 32
+"""GPU kernels are compiled for each context up to this one, and hold its taps in registers."""
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Packed sequences share one time axis, and the arrays' batch stride is 0."""
+
+    count: int
+    time: int
+    starts: View | None = None
+    lengths: View | None = None
+
+    @property
+    def rows(self) -> int:
+        """Kernels cut this one range into tiles, regardless of where sequences end."""
+        return self.time if self.starts else self.count * self.time
+
+
+class Targets(NamedTuple):
+    """Where the gradients go. Those that are not wanted are None."""
+
+    dx: View | None
+    dweight: View | None
+    dbias: View | None
+    dstate: View | None
+
+    @property
+    def wants_rows(self) -> bool:
+        return bool(self.dx or self.dstate)
+
+    @property
+    def wants_sums(self) -> bool:
+        return bool(self.dweight or self.dbias)
+
+
+@dataclass(frozen=True)
+class Problem:
+    sequences: Sequences
+    x: View
+    weight: View
+    """`(context, width)`."""
+    lookback: int
+    bias: View | None = None
+    state: View | None = None
+    silu: bool = False
+    is_long: bool = False
+    skipped_taps: int = 0
+    """How many of the caller's first taps are left out of `weight`."""
+
+    @property
+    def context(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def lookahead(self) -> int:
+        return self.context - 1 - self.lookback
+
+    def trimmed(self) -> "Problem":
+        """Without the taps that reach past all the data. Short filters stay whole, so as to compile only once."""
+        if self.context <= LONGEST_SHORT_CONTEXT:
+            return self
+        reach = max(self.sequences.time - 1, 0)
+        lookback = self.lookback if self.state else min(self.lookback, reach)
+        skipped = self.lookback - lookback
+        weight = self.weight.narrow(0, skipped, lookback + 1 + min(self.lookahead, reach))
+        return replace(self, weight=weight, lookback=lookback, is_long=True, skipped_taps=skipped)
+
+    def mirrored(self, dz: View) -> "Problem":
+        """The convolution that gives dx from the gradient before the activation."""
+        return Problem(self.sequences, dz, self.weight.flip(0), self.lookahead, is_long=self.is_long)
+
+    def scratch_bytes(self, share: float) -> int:
+        """This share of the input, or what a small one may take."""
+        return max(int(self.x.nbytes * share), 1 << 20)
+
+
+def runs_along_time(view: View) -> bool:
+    """Whether neighbours in memory are neighbours in time, as in the transpose of `(batch, width, time)`."""
+    (time, width), (step, channel_step) = view.shape[-2:], map(abs, view.strides[-2:])
+    return time > 1 and width > 1 and 0 < step < channel_step

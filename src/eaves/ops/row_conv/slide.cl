@@ -1,0 +1,128 @@
+#include "columns.cl"
+
+// Short filters. A thread keeps the TAPS weights of its channels in registers, and reads each row once, ROWS at a time.
+
+// The filter in its transposed form: add a row to each of the sums that are under way, and return the one that this
+// completes. Each sum moves on by one register as the result of its multiply-add, so no window has to be shifted.
+INLINE Vec feed(Vec *sums, const Vec row, const Vec *weights, const bool mirrored, const Vec seed)
+{
+    EACH(i, TAPS) {
+        const int tap = TAPS - 1 - i;
+        sums[tap] = tap ? sums[tap ? tap - 1 : 0] : seed;
+        add_product(sums + tap, weights[mirrored ? i : tap], row);
+    }
+    return sums[TAPS - 1];
+}
+
+KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL const weight_t *weight,
+             GLOBAL const bias_t *bias, GLOBAL out_t *RESTRICT out, GLOBAL const char *bounds, Dims x_strides,
+             Dims state_strides, Dims weight_strides, Dims bias_strides, Dims out_strides, Dims cut, Dims tiling,
+             int lookback, real accumulate)
+{
+    const Place place = place_of(tiling, false);
+    if (!has_work(tiling, place.band, place.channel)) return;
+    const int lookahead = TAPS - 1 - lookback;
+    Vec weights[TAPS], seed;
+    EACH(tap, TAPS) read_parameter(weights[tap], weight, tap, place.channel);
+    read_parameter(seed, bias, 0, place.channel);
+
+    Walk walk = walk_tile(bounds, cut, tiling, place.band);
+    EACH_SEGMENT(segment, walk) {
+        const Track before = state_track_of(state, segment, lookback, place.channel);
+        const Track result = track_of(out, segment, place.channel);
+        const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback, lookahead);
+        Vec sums[TAPS];
+        EACH(tap, TAPS) sums[tap] = seed;
+        const int stop = segment.live ? segment.live + lookahead : -FAR;
+        ONE_BY_ONE for (int t = STATE ? -lookback : signal.low; t < stop; t += ROWS) {
+            Vec rows[ROWS];
+            read_signal(rows, ROWS, signal, t);
+            EACH(i, ROWS) {
+                rows[i] = feed(sums, rows[i], weights, false, seed);
+                if (SILU) EACH_LANE(lane) rows[i].at[lane] = silu(rows[i].at[lane]);
+            }
+            write_rows(rows, ROWS, result, t - lookahead, 0, segment.live, accumulate);
+        }
+        write_padding(segment, result, accumulate);
+    }
+}
+
+// At most about this many terms are added in a row, so that the rounding of a long sum stays small.
+#define RUN 256
+
+// Add a thread's sums to its own partial results, and start them afresh.
+INLINE void bank(Vec *sums, GLOBAL real *partials, i64 width, bool resumes)
+{
+    EACH(tap, TAPS + 1) {
+        const int type = REAL_IS_DOUBLE ? F64 : F32;
+        if (resumes) add_product(sums + tap, splat(1), unpack_as(type, read_global(type, partials, CACHED)));
+        write_global(type, partials, pack_as(type, sums[tap]), CACHED);
+        sums[tap] = splat(0);
+        partials += width;
+    }
+}
+
+// Any of the gradients, in one pass. A window of x gives the activation's slope and the weights' gradient, and
+// dx comes from the mirrored filter. With STACKED, the threads of a stack each sum TAPS of a long filter's taps.
+// `partials` is (tiles, STACK, TAPS + 1, width), with the bias after the taps.
+KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL const state_t *state,
+                      GLOBAL const weight_t *weight, GLOBAL const bias_t *bias, GLOBAL dx_t *RESTRICT dx,
+                      GLOBAL dstate_t *dstate, GLOBAL real *partials, GLOBAL const char *bounds, Dims x_strides,
+                      Dims dy_strides, Dims state_strides, Dims weight_strides, Dims bias_strides, Dims dx_strides,
+                      Dims dstate_strides, Dims cut, Dims tiling, int lookback, real accumulate, int resumes)
+{
+    const Place place = place_of(tiling, STACKED);
+    if (!has_work(tiling, place.band, place.channel)) return;
+    const int behind = lookback - place.level * TAPS, ahead = TAPS - 1 - behind;
+    Vec weights[TAPS], seed, sums[TAPS + 1];
+    if (ROW_GRADIENTS || SILU) EACH(tap, TAPS) read_parameter(weights[tap], weight, tap, place.channel);
+    if (SILU) read_parameter(seed, bias, 0, place.channel);
+    EACH(tap, TAPS + 1) sums[tap] = splat(0);
+    partials += (place.band * tiling.at[STACK] + place.level) * (TAPS + 1) * tiling.at[WIDTH] + place.channel;
+    int terms = 0;
+
+    Walk walk = walk_tile(bounds, cut, tiling, place.band);
+    EACH_SEGMENT(segment, walk) {
+        // The times of dy that the segment needs are [low, high), and its last dx is complete at `stop`.
+        const bool has_head = STATE && ROW_GRADIENTS && dstate && segment.opens;
+        const int low = ROW_GRADIENTS ? max(segment.earliest, -ahead) : 0;
+        const int stop = segment.live || has_head ? segment.live + (ROW_GRADIENTS ? behind : 0) : -FAR;
+        const int high = min(segment.end, stop), halo = ROW_GRADIENTS && SILU ? TAPS - 1 : 0;
+        const Signal signal = signal_of(segment, track_of(x, segment, place.channel),
+                                        state_track_of(state, segment, lookback, place.channel), lookback,
+                                        halo ? halo : behind, halo ? halo : ahead);
+        const Track gradient = track_of(dy, segment, place.channel), result = track_of(dx, segment, place.channel);
+        const int written = dx ? segment.live : 0;
+
+        Vec window[TAPS - 1 + ROWS], pending[TAPS];
+        EACH(tap, TAPS) pending[tap] = splat(0);
+        if (SUMS || SILU) read_signal(window, TAPS - 1, signal, low - behind);
+        ONE_BY_ONE for (int t = low; t < stop; t += ROWS) {
+            Vec rows[ROWS];
+            read_rows(rows, ROWS, gradient, t, low, high);
+            if (SUMS || SILU) read_signal(window + TAPS - 1, ROWS, signal, t + ahead);
+            const uint given = mask_of(ROWS, t, low, high), own = mask_of(ROWS, t, 0, segment.live);
+            EACH(i, ROWS) {
+                if (SILU) {
+                    Vec z = seed;
+                    EACH(tap, TAPS) add_product(&z, weights[tap], window[i + tap]);
+                    EACH_LANE(lane) rows[i].at[lane] *= silu_slope(given >> i & 1 ? z.at[lane] : 0);
+                }
+                if (SUMS) {
+                    const Vec dz = !ROW_GRADIENTS || own >> i & 1 ? rows[i] : splat(0);
+                    EACH(tap, TAPS) add_product(sums + tap, dz, window[i + tap]);
+                    add_product(sums + TAPS, dz, splat(1));
+                }
+                if (ROW_GRADIENTS) rows[i] = feed(pending, rows[i], weights, true, splat(0));
+            }
+            if (SUMS || SILU) EACH(i, TAPS - 1) window[i] = window[i + ROWS];
+            if (ROW_GRADIENTS) write_rows(rows, ROWS, result, t - behind, 0, written, accumulate);
+            if (has_head && t < behind)
+                write_rows(rows, ROWS, state_track_of(dstate, segment, lookback, place.channel), t - behind, -behind, 0,
+                           accumulate);
+            if (SUMS && (terms += ROWS) >= RUN) bank(sums, partials, tiling.at[WIDTH], resumes), resumes = 1, terms = 0;
+        }
+        if (ROW_GRADIENTS && dx) write_padding(segment, result, accumulate);
+    }
+    if (SUMS) bank(sums, partials, tiling.at[WIDTH], resumes);
+}

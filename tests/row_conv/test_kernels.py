@@ -1,0 +1,215 @@
+"""Each kernel against the definition, with `explain` to show that it ran.
+
+Compiling takes most of the time, so the tests share a few filters.
+"""
+
+import numpy as np
+import pytest
+from backends import LAYOUTS, bfloat16, float16, float32, float64, random
+from row_conv_checks import case, check, gradient_for, offsets, on, transposed
+
+import eaves
+from eaves.ops.row_conv import reference
+from eaves.runtime.accuracy import assert_close
+
+CPU = ["filter_rows"], ["filter_gradients", "sum_partials"]
+SLIDE = ["slide"], ["slide_backward", "sum_partials"]
+ALONG_TIME = ["along_time"], ["along_time_backward", "sum_partials"]
+LONG = ["blocks"], ["blocks", "slide_backward", "sum_partials"]
+LONG_SILU = ["blocks"], ["blocks", "blocks", "slide_backward", "sum_partials"]
+
+MIXED = (0, 1, 70, 0, 0, 2, 3, 333, 17, 16, 15, 600, 1, 1, 46, 0)
+"""1,105 rows: more than a tile of any kernel."""
+
+# Context, lookback, layout and GPU kernels, with a bias, SiLU and a state.
+FULL = {
+    "slide": (4, 2, None, SLIDE),
+    "along_time": (4, 2, transposed, ALONG_TIME),
+    "blocks": (40, 13, None, LONG_SILU),
+}
+
+
+def expected(backend, on_gpu):
+    return CPU if backend.kernels == "cpu" else on_gpu
+
+
+@pytest.mark.parametrize("kernel", FULL)
+def test_packed(backend, kernel):
+    context, lookback, layout, on_gpu = FULL[kernel]
+    arguments = case((1108, 40), context, lookback, full=True, layout=layout, starts=offsets(3, *MIXED))
+    assert check(backend, arguments) == expected(backend, on_gpu)
+
+
+@pytest.mark.parametrize("kernel", FULL)
+@pytest.mark.parametrize("lengths", [None, [0, 300, 1, 129, 299, 0]])
+def test_padded(backend, kernel, lengths):
+    context, lookback, layout, on_gpu = FULL[kernel]
+    arguments = case((6, 300, 40), context, lookback, full=True, layout=layout)
+    dy = gradient_for(arguments["x"])
+    if lengths:
+        arguments["lengths"] = np.array(lengths)
+        padding = np.arange(300) >= arguments["lengths"][:, None]
+        arguments["x"][padding] = dy[padding] = np.nan
+    assert check(backend, arguments, dy) == expected(backend, on_gpu)
+
+
+@pytest.mark.parametrize("kernel", FULL)
+def test_sequences_that_end_on_every_row_of_a_tile(backend, kernel):
+    context, lookback, layout, _ = FULL[kernel]
+    starts = offsets(*[1, 0] * 520, 0)
+    check(backend, case((520, 8), context, lookback, full=True, layout=layout, starts=starts))
+
+
+@pytest.mark.parametrize(
+    ("context", "lookback", "dtype", "layout", "on_gpu"),
+    [
+        (20, 0, float32, None, None),
+        (20, 0, float16, None, None),
+        (4, 3, bfloat16, None, SLIDE),
+        (4, 3, bfloat16, transposed, ALONG_TIME),
+        (11, 3, float64, transposed, ALONG_TIME),
+        (3, 1, float64, None, SLIDE),
+        (80, 0, float32, None, LONG),
+        (33, 32, bfloat16, None, LONG),
+        (50, 7, float64, None, LONG),
+    ],
+)
+def test_types_and_contexts(backend, context, lookback, dtype, layout, on_gpu):
+    ran = check(backend, case((1112, 72), context, lookback, dtype, layout=layout, starts=offsets(*MIXED, 7)))
+    assert on_gpu is None or ran == expected(backend, on_gpu)
+
+
+def test_more_channels_than_a_job_or_a_group(backend):
+    check(backend, case((2, 70, 1100), 20, 0))
+
+
+def test_a_long_transposed_filter_is_turned_first(backend):
+    arguments = case((2, 100, 9), 80, 0, layout=transposed)
+    arguments["weight"] = np.ascontiguousarray(arguments["weight"].T)[:, None]
+    forward, _ = check(backend, arguments)
+    assert forward == (CPU[0] if backend.kernels == "cpu" else ["copy_tiles", "copy_tiles", "blocks", "copy_tiles"])
+
+
+def test_a_filter_too_long_for_the_stack(backend):
+    check(backend, case((1020, 2), 2000, 1000, full=True, starts=offsets(1000, 20)))
+
+
+def test_long_silu_goes_slab_by_slab(backend):
+    for shape, bounds in [((2300, 300), {"starts": offsets(873, 0, 1400, 27)}), ((4, 575, 300), {})]:
+        _, backward = check(backend, case(shape, 40, 13, full=True, **bounds))
+        assert backend.kernels == "cpu" or backward.count("slide_backward") == 3
+
+
+@pytest.mark.parametrize("layout", [None, transposed])
+def test_long_sums_of_like_terms_stay_accurate(backend, layout):
+    x = np.full((300_000, 4), 0.1, float32)
+    arguments = case(x.shape, 4, 2, full=True) | {"x": layout(x) if layout else x}
+    check(backend, arguments, np.ones_like(arguments["x"]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(backend, layout):
+    arguments = case((3, 21, 19), 3, 1, full=True, lengths=np.array([21, -1, 0, -1, 9])[::2])
+    moved = {name: LAYOUTS[layout](arguments[name]) for name in ("x", "weight", "state")}
+    if layout != "channels_last":
+        moved["bias"] = LAYOUTS[layout](arguments["bias"])
+    check(backend, arguments | moved)
+
+
+def test_gradient_in_another_layout_or_broadcast(backend):
+    rows = case((3, 21, 19), 3, 1, full=True)
+    columns = rows | {"x": transposed(rows["x"])}
+    check(backend, rows, gradient_for(columns["x"]))
+    check(backend, columns, gradient_for(rows["x"]))
+    check(backend, rows, np.broadcast_to(np.float32(0.5), rows["x"].shape))
+
+
+def test_results_keep_the_memory_order_of_x(backend):
+    arguments = case((3, 21, 19), 3, 1, full=True, layout=transposed)
+    given = on(backend, arguments)
+    for result in (eaves.row_conv(**given), eaves.row_conv_backward(given["x"], **given).dx):
+        assert backend.get(result).strides == arguments["x"].strides
+
+
+@pytest.mark.parametrize("kernel", FULL)
+@pytest.mark.parametrize("wrt", [("x",), ("weight",), ("bias",), ("state",), ()])
+def test_each_gradient_alone(backend, kernel, wrt):
+    context, lookback, layout, _ = FULL[kernel]
+    arguments = case((120, 40), context, lookback, full=True, layout=layout, starts=offsets(50, 0, 70))
+    _, backward = check(backend, arguments, wrt=wrt)
+    assert ("sum_partials" in backward) == (wrt in [("weight",), ("bias",)])
+
+
+@pytest.mark.parametrize("kernel", FULL)
+def test_accumulation(backend, kernel):
+    context, lookback, layout, _ = FULL[kernel]
+    arguments = case((3, 60, 40), context, lookback, full=True, layout=layout, lengths=np.array([60, 0, 45]))
+    given, dy = on(backend, arguments), gradient_for(arguments["x"])
+    out = backend.put(dy)
+    assert eaves.row_conv(**given, out=out, accumulate=-0.5) is out
+    assert_close(backend.get(out), reference.row_conv(**arguments).blended(dy, accumulate=-0.5))
+
+    old = [dy, *(random(arguments[name].shape, seed=5) for name in ("weight", "bias", "state"))]
+    outs = [backend.put(array) for array in old]
+    gradients = eaves.row_conv_backward(backend.put(dy), **given, out=outs, accumulate=2)
+    wanted = reference.row_conv_backward(dy, **arguments)
+    for gradient, out, before, added in zip(gradients, outs, old, wanted, strict=True):
+        assert gradient is out
+        assert_close(backend.get(out), added.blended(before, accumulate=2))
+
+
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+def test_outputs_that_go_round_the_cache(backend):
+    arguments = case((2100, 1024), 3, 1, starts=offsets(1000, 1100))
+    with eaves.explain() as launches:
+        check(backend, arguments)
+    assert [launch.constants.get("streams") for launch in launches] == [True, True, None]
+
+
+@pytest.mark.parametrize("kernel", FULL)
+def test_small_device(small_device, kernel):
+    context, lookback, layout, on_gpu = FULL[kernel]
+    assert check(small_device, case((2, 600, 40), context, lookback, full=True, layout=layout)) == on_gpu
+
+
+GARBAGE = [[0, 2**31 - 1, -5, 40], [7, 30, 10, 20], [-(2**31)] * 4, [50, 40, 30, 2**31 - 1], [0, 10, 10, 25]]
+GPUS = pytest.mark.parametrize("backend", ["opencl", "cuda", "cupy"], indirect=True)
+
+
+@GPUS
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kernel", FULL)
+def test_garbage_bounds_touch_nothing_else(backend, kernel):
+    """The guard bands and the sanitizers see stray accesses."""
+    context, lookback, layout, _ = FULL[kernel]
+    packed = on(backend, case((44, 4), context, lookback, full=True, layout=layout, starts=offsets(44, 0, 0)))
+    padded = on(backend, case((4, 12, 4), context, lookback, full=True, layout=layout))
+    for number, values in enumerate(GARBAGE):
+        bounds = np.array(values, np.int32) if number % 2 else np.array(values) << (32 if number == 0 else 0)
+        for given in (packed | {"starts": backend.put(bounds)}, padded | {"lengths": backend.put(bounds)}):
+            y, dx = (backend.put(np.nan * backend.get(given["x"])) for _ in range(2))
+            eaves.row_conv(**given, out=y)
+            eaves.row_conv_backward(given["x"], **given, out=(dx, None, None, None))
+            for result in map(backend.get, (y, dx)):
+                assert np.isfinite(result).all()
+                assert result.ndim == 3 or not result[max(bounds[-1], 0) :].any()
+
+
+@GPUS
+@pytest.mark.sanitize
+def test_garbage_bounds_when_returning_the_state(backend):
+    packed = on(backend, case((44, 4), 4, 3, full=True, starts=offsets(44, 0, 0)))
+    padded = on(backend, case((4, 12, 4), 4, 3, full=True))
+    for values in GARBAGE:
+        bounds = backend.put(np.array(values, np.int32))
+        for given in (packed | {"starts": bounds}, padded | {"lengths": bounds}):
+            _, state = eaves.row_conv(**given, return_state=True)
+            assert np.isfinite(backend.get(state)).all()
+
+
+@GPUS
+@pytest.mark.parametrize("kernel", FULL)
+def test_rows_past_the_last_offset_give_zeros(backend, kernel):
+    context, lookback, layout, _ = FULL[kernel]
+    for starts in (offsets(30, 41), offsets()):
+        check(backend, case((700, 40), context, lookback, full=len(starts) > 1, layout=layout, starts=starts))
