@@ -1,0 +1,140 @@
+"""Which CPU kernels serve a problem, and how their work is cut into tasks."""
+
+import math
+from dataclasses import replace
+
+from eaves.ops.batch_norm import cpu_kernels as kernels
+from eaves.ops.batch_norm.cpu_kernels import APPLY, GATHER, TILE, WHOLE
+from eaves.ops.batch_norm.cpu_lines import Formula
+from eaves.ops.batch_norm.problem import STATISTICS, Backward, Forward, Problem, Tallies
+from eaves.runtime.dtypes import float64, int64
+from eaves.runtime.plan import Argument, Plan, Tasks
+from eaves.runtime.view import ceil_div, next_power_of_two
+
+# A channel is one task if it stays in the cache between its passes, and there are enough for the threads.
+_LARGEST_CHANNEL_BYTES = 2 << 20
+_FEW_CHANNELS = 16
+_PART_BYTES = 256 << 10
+_MOST_TASKS = 128
+_FEWEST_ROWS = 64
+_NARROW_VECTORS = 4
+_SHORTEST_STREAM_BYTES = 1024
+
+Arguments = dict[str, Argument]
+
+
+def forward(plan: Plan, problem: Problem, step: Forward, tallies: Tallies | None) -> None:
+    walk = _Walk(plan, problem, is_coupled=False)
+    batches = step.batches and step.batches.reshape((1,))
+    if batches is not None:
+        plan.launch(kernels.count_batch, Tasks(1, 0), batches=batches)
+    saved = step.saved or plan.empty((STATISTICS, problem.channels), plan.real)
+    channels: Arguments = {"saved": saved, "weight": step.weight, "bias": step.bias, "mean": step.mean, "var": step.var}
+    channels |= {"batches": batches if step.momentum is None else None, "momentum": step.momentum, "eps": step.eps}
+
+    gathers = step.uses_batch and tallies is None
+    if gathers and walk.is_whole:
+        walk.launch(WHOLE, None, channels)
+    else:
+        _settle(plan, problem, walk.gather({"saved": None}) if gathers else tallies, None, channels)
+        walk.launch(APPLY, None, {"saved": saved})
+    if problem.mask is not None and walk.problem.mask is None:
+        out = problem.tensors["out"]
+        tasks = Tasks(ceil_div(problem.mask.size, kernels.MASK_BYTES), out.nbytes)
+        plan.launch(kernels.pack_mask, tasks, out=out.reshape((out.size,)), mask=problem.mask)
+
+
+def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
+    nothing: Arguments = {"saved": None}
+    _settle(plan, problem, _Walk(plan, problem, is_coupled=False).gather(nothing), message, nothing)
+
+
+def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | None, message: Tallies | None) -> None:
+    walk = _Walk(plan, problem, step.is_coupled)
+    saved: Arguments = {"saved": step.saved}
+    channels = saved | {"dweight": step.dweight, "dbias": step.dbias}
+    gathers = tallies is None and (step.is_coupled or step.has_parameter_gradients or message is not None)
+    if gathers and walk.is_whole and message is None:
+        return walk.launch(WHOLE, None, channels)
+    pooled = Tallies.empty(plan, 1, problem.channels, is_backward=True) if step.is_coupled else message
+    if gathers or tallies:
+        _settle(plan, problem, walk.gather(saved) if gathers else tallies, pooled, channels)
+    if step.is_coupled or not gathers:
+        walk.launch(APPLY, pooled, saved)
+    return None
+
+
+class _Walk:
+    def __init__(self, plan: Plan, problem: Problem, is_coupled: bool) -> None:
+        self._plan, self._channels = plan, problem.channels
+        self._folds = _folds(plan, problem)
+        problem = problem.folded(self._folds)
+        if problem.has_planes:
+            problem = problem.viewed(problem.x.shape[:3], lambda strides: strides[:3])
+        self._has_planes = problem.x.ndim == 3
+        outer, groups, middle, *width = problem.x.shape
+        self._tiles = groups * math.prod(ceil_div(columns, TILE) for columns in width)
+
+        tile_bytes = problem.x.nbytes // self._tiles
+        has_enough = self._tiles >= _FEW_CHANNELS and tile_bytes <= _LARGEST_CHANNEL_BYTES
+        self.is_whole = self._has_planes and (has_enough or tile_bytes <= _PART_BYTES)
+        most = min(ceil_div(_MOST_TASKS, self._tiles), outer * middle // _FEWEST_ROWS)
+        self._parts = max(min(tile_bytes // _PART_BYTES, most), 1)
+
+        results = [view for name, view in problem.tensors.items() if name in ("out", "dx", "dresidual")]
+        is_aligned = problem.x.shape[-1] % plan.lanes == 0 and not (self._has_planes and problem.lengths)
+        is_large = sum(view.nbytes for view in results) > plan.target.cache_bytes // 2
+        is_long = middle * math.prod(width) * problem.x.itemsize >= _SHORTEST_STREAM_BYTES
+        streams = is_aligned and is_large and is_long and all(view.has_vectors(plan.lanes) for view in results)
+        self._formula = Formula(problem.activation, is_coupled, is_aligned, streams)
+        fills_bytes = is_aligned and plan.lanes >= 8 and problem.lengths is None
+        self.problem = problem if problem.is_backward or fills_bytes else replace(problem, mask=None)
+
+    def gather(self, channels: Arguments) -> Tallies:
+        plan, sources, is_backward = self._plan, self._parts * self._folds, self.problem.is_backward
+        sums = plan.empty((sources, 2 if is_backward else 3, self._channels), float64)
+        tallies = Tallies(sums, None if is_backward else plan.empty((sources, 1), int64))
+        self.launch(GATHER, tallies, channels)
+        return tallies
+
+    def launch(self, phase: str, tallies: Tallies | None, channels: Arguments) -> None:
+        problem, formula, parts = self.problem, self._formula, 1 if phase == WHOLE else self._parts
+        if phase == GATHER and not problem.is_backward:
+            # The first pass is the same whatever follows it, and is compiled once.
+            problem = Problem({"x": problem.x}, problem.lengths)
+            formula = replace(formula, activation=None, streams=False)
+        self._plan.launch(
+            kernels.planes if self._has_planes else kernels.columns,
+            Tasks(self._tiles * parts, problem.nbytes),
+            {"formula": formula, "phase": phase},
+            **problem.tensors,
+            lengths=problem.lengths,
+            mask=problem.mask,
+            sums=tallies and tallies.sums,
+            counts=tallies and tallies.counts,
+            parts=parts,
+            **({} if self._has_planes else {"folds": self._folds}),
+            **channels,
+        )
+
+
+def _folds(plan: Plan, problem: Problem) -> int:
+    """Enough to fill whole vectors, and a few of them."""
+    _, groups, _, lanes = problem.x.shape
+    if problem.has_planes or groups > 1:
+        return 1
+    wanted = max(plan.lanes // math.gcd(lanes, plan.lanes), next_power_of_two(_NARROW_VECTORS * plan.lanes // lanes))
+    return problem.most_folds(wanted) if wanted * lanes <= TILE else 1
+
+
+def _settle(plan: Plan, problem: Problem, tallies: Tallies | None, pooled: Tallies | None, channels: Arguments) -> None:
+    plan.launch(
+        kernels.settle,
+        Tasks(ceil_div(problem.channels, TILE), tallies.sums.nbytes if tallies else 0),
+        sums=tallies and tallies.sums,
+        counts=tallies and tallies.counts,
+        pooled=pooled and pooled.sums,
+        pooled_counts=pooled and pooled.counts,
+        size=problem.channels,
+        **channels,
+    )

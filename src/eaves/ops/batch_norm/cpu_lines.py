@@ -1,0 +1,135 @@
+"""What a CPU kernel does with one vector of elements, and how it finds the runs of them that are its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from eaves.ops.batch_norm.cpu_formula import Coefficients, activate, activation_gradient, passes_relu
+from eaves.runtime.cpu.simd import (
+    Array,
+    Span,
+    Value,
+    bitmask,
+    ceil_div,
+    fma,
+    iota,
+    lanes,
+    loop,
+    maximum,
+    minimum,
+    spans,
+    where,
+)
+from eaves.runtime.dtypes import int32
+
+TENSORS = ("x", "residual", "dy", "out", "dx", "dresidual")
+
+
+@dataclass(frozen=True)
+class Formula:
+    activation: str | None
+    is_coupled: bool
+    is_aligned: bool
+    """Whether each line is a whole number of vectors, and so of bytes in the mask."""
+    streams: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """The same part of each tensor."""
+
+    formula: Formula
+    tensors: dict[str, Array]
+    mask: Array | None
+    bit: Any = 0
+    """Where in the mask the part starts."""
+
+    @property
+    def x(self) -> Array:
+        return self.tensors["x"]
+
+    @property
+    def is_backward(self) -> bool:
+        return "dy" in self.tensors
+
+    def at(self, *indices: Any) -> Lines:
+        index = 0
+        for axis, size in enumerate(self.x.shape):
+            index = index * size + (indices[axis] if axis < len(indices) else 0)
+        tensors = {name: array.at(*indices) for name, array in self.tensors.items()}
+        return replace(self, tensors=tensors, bit=self.bit + index)
+
+    def line(self, *indices: Any, start: Any, stop: Any) -> Lines:
+        """A stretch of the last axis."""
+        whole = self.at(*indices)
+        tensors = {name: array.narrow(0, start, stop - start) for name, array in whole.tensors.items()}
+        return replace(whole, tensors=tensors, bit=whole.bit + start)
+
+    def spans(self, unroll: int = 1) -> Iterator[Span]:
+        if self.formula.is_aligned and unroll == 1:
+            return (Span(start) for start in loop(0, self.x.shape[0], lanes()))
+        return spans(self.x.shape[0], unroll=unroll)
+
+    def prefetch(self, index: Any, names: tuple[str, ...] = ("x", "dy")) -> None:
+        for name in names:
+            if name in self.tensors:
+                self.tensors[name].prefetch(index)
+
+    def gradient(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
+        """dz and x - mean. Both are 0 outside the span."""
+        centred, z = self._normalized(span, coefficients)
+        dy = self.tensors["dy"][span]
+        if self.mask is None:
+            return span.where(activation_gradient(self.formula.activation, dy, z)), span.where(centred)
+        return where(self._read_mask(self.mask, span), dy, 0.0), span.where(centred)
+
+    def write(self, span: Span, coefficients: Coefficients) -> None:
+        if self.is_backward:
+            return self.write_gradients(span, coefficients, *self.gradient(span, coefficients))
+        _, z = self._normalized(span, coefficients)
+        self._store("out", span, activate(self.formula.activation, z))
+        if self.mask is not None:
+            bits, first = bitmask(passes_relu(z)), (self.bit + span.start) >> 3
+            for byte in range(lanes() // 8):
+                self.mask[first + byte] = bits >> 8 * byte
+        return None
+
+    def write_gradients(self, span: Span, coefficients: Coefficients, dz: Value, centred: Value) -> None:
+        self._store("dresidual", span, dz)
+        if self.formula.is_coupled:
+            dz = dz - fma(centred, coefficients.slope, coefficients.offset)
+        self._store("dx", span, coefficients.gain * dz)
+
+    def clear(self) -> None:
+        for span in spans(self.x.shape[0]):
+            for name in self.tensors.keys() & ("out", "dx", "dresidual"):
+                self.tensors[name][span] = 0.0
+
+    def _normalized(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
+        centred = self.x[span] - coefficients.mean
+        z = fma(centred, coefficients.gain, coefficients.bias)
+        return centred, z + self.tensors["residual"][span] if "residual" in self.tensors else z
+
+    def _store(self, name: str, span: Span, value: Value) -> None:
+        if (array := self.tensors.get(name)) is not None:
+            array[replace(span, streams=array if self.formula.streams else None)] = value
+
+    def _read_mask(self, mask: Array, span: Span) -> Value:
+        bit = self.bit + span.start
+        if self.formula.is_aligned and lanes() >= 8:
+            word = sum(mask[(bit >> 3) + byte] << 8 * byte for byte in range(lanes() // 8))
+        else:
+            reach = range(ceil_div(lanes() + 7, 8))
+            word = sum(mask[minimum((bit >> 3) + byte, mask.shape[0] - 1)] << 8 * byte for byte in reach) >> (bit & 7)
+        return (word.astype(int32) & (1 << iota())) != 0
+
+
+def runs(part: Any, parts: Any, outer: Any, middle: Any, lengths: Array | None) -> Iterator[tuple[Value, ...]]:
+    """The stretches of `middle` in one part of outer * middle: each as its outer index, start, padding and stop."""
+    size = ceil_div(outer * middle, parts * lanes()) * lanes()
+    begin, end = part * size, minimum((part + 1) * size, outer * middle)
+    for index in loop(begin // middle, where(begin < end, ceil_div(end, middle), 0)):
+        start, stop = maximum(begin - index * middle, 0), minimum(end - index * middle, middle)
+        yield index, start, stop if lengths is None else minimum(maximum(lengths[index], start), stop), stop

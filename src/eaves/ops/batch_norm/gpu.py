@@ -1,0 +1,200 @@
+"""Which GPU kernels serve a problem."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from eaves.ops.batch_norm.gpu_walk import GATHER, Vectors, Walk, apply_walk, gather_walk, vectorize, whole_walk
+from eaves.ops.batch_norm.problem import ACTIVATIONS, Backward, Forward, Problem, Tallies
+from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
+from eaves.runtime.view import View, ceil_div, contiguous_strides
+
+FORWARD, BACKWARD, POOL, PACK_MASK = (
+    GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name in ("forward", "backward", "pool", "pack_mask")
+)
+
+_GROUP = 256
+_BYTES_IN_FLIGHT = 128
+"""For each thread."""
+_STORES = 0
+_LAST_READS = 1
+_MERGES_IN_PLACE = 4 << 20
+
+_NO_STEP = Forward(None, None, None, None, True, None, None, 0.0, 0.0)
+
+
+def forward(plan: Plan, problem: Problem, step: Forward, tallies: Tallies | None) -> None:
+    vectors, packs_mask = _vectorize_forward(plan, problem)
+    is_cumulative = step.momentum is None
+    # The count of batches must be final before any group reads it, so the first launch that may add to it does.
+    uncounted = step.batches
+    if step.uses_batch and tallies is None:
+        walk = whole_walk(vectors, plan.target, needs_order=is_cumulative) or gather_walk(vectors, plan.target)
+        tallies = _tallies(plan, walk, problem)
+        _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
+        uncounted, is_done = None, walk.phase != GATHER
+    else:
+        is_done = False
+    if not is_done:
+        walk = apply_walk(vectors, plan.target)
+        if tallies and (_is_worth_pooling(walk, tallies) or (is_cumulative and uncounted)):
+            tallies, uncounted = _pool(plan, tallies, _one_each(plan, problem), batches=uncounted), None
+        _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
+    if packs_mask:
+        threads, out = min(_GROUP, plan.target.max_threads), problem.tensors["out"]
+        grid = Grid(ceil_div(out.size, 8 * threads), threads, early=True)
+        plan.launch(PACK_MASK, grid, {"VEC": 8, "ACTIVATION": 0}, out=out, mask=problem.mask, size=out.size)
+
+
+def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
+    walk = gather_walk(vectorize(problem, _widest(problem)), plan.target)
+    tallies = _tallies(plan, walk, problem)
+    assert tallies is not None
+    _forward(plan, walk, tallies, _NO_STEP)
+    _pool(plan, tallies, message)
+
+
+def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | None, message: Tallies | None) -> None:
+    vectors = vectorize(problem, _widest(problem))
+    if tallies is None and (step.is_coupled or step.has_parameter_gradients or message):
+        walk = whole_walk(vectors, plan.target, needs_order=False) if step.is_coupled else None
+        walk = walk or gather_walk(vectors, plan.target)
+        tallies = _tallies(plan, walk, problem)
+        _backward(plan, walk, tallies, step)
+        if walk.phase != GATHER:
+            return
+        if not step.is_coupled:
+            assert tallies is not None
+            _pool(plan, tallies, message, step)
+            return
+    walk = apply_walk(vectors, plan.target)
+    if tallies and _is_worth_pooling(walk, tallies):
+        tallies = _pool(plan, tallies, _one_each(plan, problem), replace(step, dweight=None, dbias=None))
+    _backward(plan, walk, tallies, step)
+
+
+def _widest(problem: Problem) -> int:
+    return min(16 // max(view.itemsize for view in problem.tensors.values()), 8)
+
+
+def _vectorize_forward(plan: Plan, problem: Problem) -> tuple[Vectors, bool]:
+    """Also whether the mask takes a launch of its own. A thread, or two that can shuffle, must fill each byte."""
+    if problem.mask is not None:
+        vectors = vectorize(problem, 8)
+        if vectors.vec == 8 and not vectors.is_ragged:
+            return replace(vectors, vec=4) if plan.target.arch and problem.x.itemsize > 2 else vectors, False
+    return vectorize(replace(problem, mask=None), _widest(problem)), problem.mask is not None
+
+
+def _is_worth_pooling(walk: Walk, tallies: Tallies) -> bool:
+    """Else each group of the second pass merges the tallies for itself."""
+    merged_bytes = walk.grid.groups * walk.columns * (tallies.sources - 1) * 16
+    return not walk.can_merge(tallies.sources) or merged_bytes > _MERGES_IN_PLACE
+
+
+def _tallies(plan: Plan, walk: Walk, problem: Problem) -> Tallies | None:
+    stays_in_group = walk.phase != GATHER and walk.cluster == 1 and not walk.rounds
+    return None if stays_in_group else Tallies.empty(plan, walk.sources, problem.channels, problem.is_backward)
+
+
+def _one_each(plan: Plan, problem: Problem) -> Tallies:
+    return Tallies.empty(plan, 1, problem.channels, problem.is_backward)
+
+
+def _forward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Forward, counts_batch: bool = False) -> None:
+    problem = walk.vectors.problem
+    if walk.phase == GATHER:
+        # The first pass is the same whatever follows it, and is compiled once.
+        problem = Problem({"x": problem.x}, problem.lengths)
+        step = replace(_NO_STEP, batches=step.batches)
+    plan.launch(
+        FORWARD,
+        walk.grid,
+        _constants(walk, problem),
+        **_arguments(walk, problem, tallies, ("x", "residual", "out")),
+        weight=step.weight,
+        bias=step.bias,
+        mean=step.mean,
+        var=step.var,
+        saved=step.saved,
+        batches=step.batches,
+        counts_batch=int(counts_batch),
+        cumulative=int(step.momentum is None),
+        momentum=step.momentum or 0.0,
+        eps=step.eps,
+    )
+
+
+def _backward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Backward) -> None:
+    problem = walk.vectors.problem
+    dresidual = problem.tensors.get("dresidual")
+    arguments = _arguments(walk, problem, tallies, ("x", "dy", "residual", "dx"))
+    plan.launch(
+        BACKWARD,
+        walk.grid,
+        _constants(walk, problem) | {"COUPLED": step.is_coupled},
+        **arguments | ({"dx_strides": dresidual.strides} if dresidual else {}),
+        dresidual=dresidual,
+        saved=step.saved,
+        dweight=step.dweight,
+        dbias=step.dbias,
+    )
+
+
+def _pool(
+    plan: Plan, tallies: Tallies, pooled: Tallies | None, step: Backward | None = None, batches: View | None = None
+) -> Tallies | None:
+    threads, channels = min(_GROUP, plan.target.max_threads), tallies.sums.shape[2]
+    columns = min(channels, 4 if tallies.sources > threads else 8 if tallies.sources > 16 else 32)
+    plan.launch(
+        POOL,
+        Grid(ceil_div(channels, columns), threads, early=True),
+        {"BACKWARD": step is not None},
+        **_table(tallies, channels),
+        pooled=pooled and pooled.sums,
+        pooled_counts=pooled and pooled.counts,
+        pooled_table=_table(pooled, channels)["table"],
+        columns=columns,
+        batches=batches,
+        saved=step and step.saved,
+        dweight=step and step.dweight,
+        dbias=step and step.dbias,
+    )
+    return pooled
+
+
+def _constants(walk: Walk, problem: Problem) -> dict[str, int]:
+    vectors, is_padded = walk.vectors, problem.lengths is not None
+    vector_bytes = vectors.vec * max(view.itemsize for view in problem.tensors.values())
+    return {
+        "PHASE": walk.phase,
+        "COOPERATIVE": walk.rounds > 0,
+        "BACKWARD": problem.is_backward,
+        "PLANES": problem.has_planes,
+        "VEC": vectors.vec,
+        "ITEMS": _BYTES_IN_FLIGHT // max(vector_bytes, 16),
+        "STACKED": problem.x.shape[0] > 1 or problem.has_planes or is_padded,
+        "RAGGED": vectors.is_ragged,
+        "PADDED": is_padded,
+        "ACTIVATION": ACTIVATIONS.index(problem.activation),
+        "RESIDUAL": "residual" in problem.tensors,
+        "MASKED": problem.mask is not None,
+        "STORES": _STORES,
+        "LAST_READS": _LAST_READS,
+    }
+
+
+def _arguments(walk: Walk, problem: Problem, tallies: Tallies | None, names: tuple[str, ...]) -> dict[str, Argument]:
+    _, groups, _, _ = problem.x.shape
+    arguments: dict[str, Argument] = {"mask": problem.mask, "mask_strides": contiguous_strides(problem.x.shape)}
+    for name in names:
+        view = problem.tensors.get(name)
+        arguments |= {name: view, f"{name}_strides": view.strides if view else ()}
+    return {**arguments, "lengths": problem.lengths, **walk.arguments(), **_table(tallies, groups * walk.vectors.lanes)}
+
+
+def _table(tallies: Tallies | None, channels: int) -> dict[str, Argument]:
+    if tallies is None:
+        return {"tallies": None, "counts": None, "table": (0, channels)}
+    count_strides = tallies.counts.strides if tallies.counts else ()
+    table = tallies.sources, channels, tallies.sums.strides[0], *count_strides
+    return {"tallies": tallies.sums, "counts": tallies.counts, "table": table}
