@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test
+
+# Trains on handwritten digits with NumPy arrays, then times one workload of each layer.
+demo: .venv/installed-demo
+	$(BIN)/python examples/digits.py
+	$(BIN)/eaves bench --device numpy --peers numpy softmax-attention lrn-alexnet-1 bn-resnet-56 rowconv-speech
+
+test: .venv/installed-test
+	$(BIN)/pytest -n auto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The PyTorch that the tests are known to pass on.
+.venv/installed-test: PINS := torch==2.13.0
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	touch $@

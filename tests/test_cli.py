@@ -1,0 +1,100 @@
+"""The `eaves` command and the demo, as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import eaves
+from eaves.bench.results import Report
+from eaves.cli import app
+from eaves.runtime import cache
+
+DEMO = Path(__file__).parents[1] / "examples" / "digits.py"
+
+
+def run(command, *paths):
+    return CliRunner().invoke(app, [*command.split(), *map(str, paths)])
+
+
+def run_python(*arguments):
+    """The output, and the top-level packages that were imported."""
+    done = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True)
+    return done.stdout, set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+
+
+def test_info_shows_devices_versions_and_the_cache():
+    result = run("info")
+    assert result.exit_code == 0
+    assert all(text in result.output for text in ("threads", np.__version__, str(cache.folder())))
+
+
+def test_check_passes_every_layer():
+    result = run("check --device cpu")
+    assert result.exit_code == 0, result.output
+    assert result.output.count(" ok") == 16
+
+
+@pytest.mark.parametrize("command", ["check softmax-rows", "bench --peers none --shape 4,9"])
+def test_a_mismatch_gives_exit_status_1(command, monkeypatch):
+    monkeypatch.setattr(eaves, "softmax", eaves.log_softmax)
+    result = run(f"{command} --device numpy")
+    assert result.exit_code == 1
+    assert "out of tolerance" in " ".join(result.output.split())
+
+
+def test_bench_takes_one_shape_and_writes_json_and_a_chart(tmp_path):
+    command = "bench --peers torch --shape 2,5,6,7 --dtype bfloat16 --set axis=1 --set layout=channels_last --json"
+    result = run(command, tmp_path / "report.json", "--chart", tmp_path / "chart.png")
+    assert result.exit_code == 0, result.output
+    assert "Geometric means" in result.output
+    (measured,) = Report.load(tmp_path / "report.json").results
+    assert (measured.workload["axis"], measured.workload["layout"]) == (1, "channels_last")
+    assert list(measured.shares("train")) == ["eaves", "torch"]
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_on_numpy_reads_a_file_and_leaves_pytorch_alone(tmp_path):
+    shapes = {"huge": [1 << 30, 1 << 20], "small": [4, 9]}
+    workloads = [{"name": name, "op": "softmax", "shape": shape} for name, shape in shapes.items()]
+    path = tmp_path / "workloads.json"
+    path.write_text(json.dumps({"cpu": workloads}))
+    output, imported = run_python("-m", "eaves", "bench", "--device=numpy", "--peers=numpy", f"--workloads={path}")
+    assert "huge was skipped" in output
+    assert "small: forward" in output
+    assert "numpy" in imported
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nothing-*", "No workload matches"),
+        ("--peers cudnn", "cannot run here"),
+        ("--sweep nothing", "softmax-widths"),
+        ("--shape 4x9", "joined by commas"),
+        ("--shape 4,0", "positive lengths"),
+        ("--shape 4,9 --op pool", "batch_norm"),
+        ("--shape 4,9 --dtype int8", "bfloat16"),
+        ("--shape 4,9 --set colour=red", "colour"),
+        ("--op lrn", "need --shape"),
+        ("--json no/such/folder/report.json", "no folder"),
+        ("--chart chart.doc", ".png"),
+    ],
+)
+def test_bench_refuses_bad_arguments_before_it_runs(arguments, message):
+    result = run(f"bench --device numpy {arguments}")
+    assert result.exit_code == 2
+    assert message in " ".join(result.output.replace("│", "").split())
+
+
+def test_the_demo_learns_the_digits_without_pytorch():
+    output, imported = run_python(DEMO)
+    assert float(re.search(r"([\d.]+)% of \d+ held-out digits", output)[1]) >= 95
+    assert "eaves" in imported
+    assert "torch" not in imported
