@@ -14,6 +14,7 @@ from eaves.runtime.cpu.simd import (
     Value,
     Var,
     ceil_div,
+    iota,
     lanes,
     loop,
     maximum,
@@ -25,6 +26,7 @@ from eaves.runtime.cpu.simd import (
     unravel,
     when,
 )
+from eaves.runtime.dtypes import int32
 
 RING_BYTES = 88 << 10
 SWEPT_PIECE = 1024
@@ -176,7 +178,8 @@ def sweep(
         def term(away: Value) -> Value:
             if is_along_line:
                 start = span.start + away
-                values = source.at(*line)[Span(start, Span.within(start, width).mask & ~Span.within(start, 0).mask)]
+                is_inside = (iota() >= _capped(-start)) & (iota() < _capped(width - start))
+                values = source.at(*line)[Span(start, is_inside)]
             else:
                 values = source.at(*moved(line, axis, line[axis] + away))[span]
             return values * values if squares else values
@@ -208,3 +211,7 @@ def _sum_between(term: Callable[[Value], Value], first: Any, stop: Any, step: in
     for index in loop(first, stop, step):
         total += term(index) if step == 1 else _sum_between(term, index, minimum(index + step, stop), step // 32)
     return total.get()
+
+
+def _capped(lane: Value) -> Value:
+    return minimum(maximum(lane, 0), lanes()).astype(int32)

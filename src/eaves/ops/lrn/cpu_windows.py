@@ -14,6 +14,7 @@ from eaves.runtime.cpu.simd import (
     Span,
     Value,
     Var,
+    intrinsic,
     iota,
     lanes,
     loop,
@@ -119,7 +120,8 @@ class Windows:
         ramp = iota() % limit
 
         def wrapped(places: Value) -> Value:
-            return where(places >= limit, places - limit, places)
+            # Without a comparison, whose latency would bound the whole loop.
+            return intrinsic("llvm.umin", places.type, places, places - limit)
 
         def places_from(start: Any) -> Value:
             place = (self.origin + start) % period

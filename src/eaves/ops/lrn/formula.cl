@@ -24,22 +24,27 @@ INLINE real any_power(const Formula formula, real scale)
 #endif
 }
 
-// scale ** -beta
-INLINE real power_of(const Formula formula, real scale)
+// scale ** -beta, and 1 / scale.
+typedef struct {
+    real value, inverse;
+} Power;
+
+INLINE Power power_of(const Formula formula, real scale)
 {
-    if (QUARTERS == 0) return 1;
-    if (QUARTERS == 2) return quick_rsqrt(scale);
-    if (QUARTERS == 3) return quick_rsqrt(scale) * quick_sqrt(quick_rsqrt(scale));
-    if (QUARTERS == 4) return quick_reciprocal(scale);
-    return any_power(formula, scale);
+    Power power;
+    if ((QUARTERS == 2) | (QUARTERS == 3)) {
+        const real root = quick_rsqrt(scale);
+        power.value = QUARTERS == 2 ? root : root * quick_sqrt(root);
+        power.inverse = root * root;
+    } else {
+        power.inverse = quick_reciprocal(scale);
+        power.value = QUARTERS == 0 ? 1 : QUARTERS == 4 ? power.inverse : any_power(formula, scale);
+    }
+    return power;
 }
 
 // Backward has two parts: `direct` is dy * scale ** -beta, and each element adds this term to its neighbours' sums.
-INLINE real term_of(real x, real direct, real scale)
-{
-    const bool has_root = QUARTERS == 2 || QUARTERS == 3;
-    return x * (has_root ? quick_rsqrt(scale) * quick_rsqrt(scale) : quick_reciprocal(scale)) * direct;
-}
+INLINE real term_of(real x, real direct, const Power power) { return x * power.inverse * direct; }
 
 INLINE real gradient_of(const Formula formula, real x, real direct, real terms)
 {

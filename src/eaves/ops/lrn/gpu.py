@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eaves.ops.lrn.passes import RESULT, Pass, passes
-from eaves.ops.lrn.problem import Problem
+from eaves.ops.lrn.problem import ANY_BETA, Problem
 from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
 from eaves.runtime.view import View, ceil_div
@@ -16,6 +16,10 @@ TILES, SWEEP = (GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name
 
 _GROUP = 256
 _WARP = 32
+_CUT = 64
+_VALUES = 16
+_SCHEDULER_REGISTERS = 16384
+_MOST_RESIDENT = 16
 _STATIC_SHARED_BYTES = 47 << 10
 _SHORTEST_ROW = 16
 _LONGEST_RUN = 8
@@ -27,7 +31,7 @@ class Holding(NamedTuple):
     vec: int
     rows: int
     threads: int
-    resident: int = 1
+    registers: int = 255
 
 
 class Side(NamedTuple):
@@ -67,7 +71,7 @@ def _tiles(plan: Plan, problem: Problem) -> bool:
     threads = _WARP * ceil_div(math.prod(seats), _WARP) if target.arch else holding.threads
     plan.launch(
         TILES,
-        Grid(math.prod(tiles), threads, resident=holding.resident),
+        Grid(math.prod(tiles), threads, resident=_resident(threads, holding.registers)),
         {
             "BACKWARD": problem.is_backward,
             "KEEPS_SCALE": problem.scale is not None,
@@ -108,21 +112,42 @@ def _with_walked_axis(problem: Problem) -> tuple[Problem, int]:
 def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
     window, length = problem.window, problem.shape[walked]
     halo = window.size - 1 if walked in window.axes else 0
-    exchanged = [axis for axis in window.axes if axis != walked]
-    threads = min(_GROUP * (2 if len(exchanged) > 1 else 1), plan.target.max_threads)
-    values = 64 // plan.real.itemsize
-    widest = 16 // max(problem.x.itemsize, problem.out.itemsize)
-    if halo:
-        widest = min(widest, max(values // min(2 * halo, length), 1))
+    exchanges = sum(axis != walked for axis in window.axes)
+    values = _VALUES * 4 // plan.real.itemsize
+    # Wide vectors leave room for few rows, of which the halo would be too large a share.
+    widest = min(16 // max(problem.x.itemsize, problem.out.itemsize), values // min(2 * halo or 1, length) or 1)
     vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in problem.views))
-    rows = max(values // vec, 1) if length > 1 else 1
+    rows = values // vec if length > 1 else 1
     if halo:
+        if not exchanges and halo <= 4 and (problem.is_backward or problem.x.itemsize == 2):
+            rows += rows // 2
         rows = 2 * ceil_div(length, 2 * ceil_div(length, rows))
-    if exchanged:
-        room = min(plan.target.shared_bytes, _STATIC_SHARED_BYTES) // plan.real.itemsize
-        while (rows + halo * problem.is_backward) * vec * threads > room:
-            threads //= 2
-    return Holding(vec, rows, threads)
+
+    # Small groups overlap one another's phases best. Large ones lose less to margins and to part-used sectors.
+    threads = _GROUP * 2 if exchanges > 1 else _GROUP
+    if (not exchanges and problem.is_backward) or (exchanges == 1 and vec > 1 and _has_short_lines(problem, vec)):
+        threads //= 2
+    threads = min(threads, plan.target.max_threads)
+    scaled_rows = rows + halo * problem.is_backward
+    room = min(plan.target.shared_bytes, _STATIC_SHARED_BYTES) // plan.real.itemsize
+    while exchanges and scaled_rows * vec * threads > room:
+        threads //= 2
+    if plan.real.itemsize > 4:
+        return Holding(vec, rows, threads)
+
+    # The loaded values, and enough on top that nothing spills.
+    if problem.is_backward:
+        loads = 2 * scaled_rows + halo
+        registers = loads * vec + 5 * loads // 8 + 24 + max(window.size, 5)
+    else:
+        registers = (rows + halo) * vec + 20 + exchanges * max(window.size, 8)
+    extras = (problem.formula.quarters == ANY_BETA) + (problem.scale is not None)
+    return Holding(vec, rows, threads, registers + 8 * extras)
+
+
+def _has_short_lines(problem: Problem, vec: int) -> bool:
+    """Whether the window runs along the fastest axis, and one warp spans that."""
+    return problem.x.ndim - 1 in problem.window.axes and problem.shape[-1] <= _WARP * vec
 
 
 def arrange(
@@ -142,7 +167,7 @@ def arrange(
 
     def cost(box: list[Side]) -> float:
         groups = math.prod(side.tiles for side in box[1:]) / box[0].step
-        return groups * (1 + (box[-1].tiles > 1) * 64 / (box[-1].step * thread_bytes))
+        return groups * (1 + (box[-1].tiles > 1) * _CUT / (box[-1].step * thread_bytes))
 
     return min(boxes(len(extents) - 1, threads), key=cost, default=None)
 
@@ -155,6 +180,12 @@ def _side(extent: int, halo: tuple[int, int], most_seats: int) -> Side | None:
     tiles = ceil_div(extent, most_seats - sum(halo))
     step = ceil_div(extent, tiles)
     return Side(tiles, step + sum(halo), step, halo[0])
+
+
+def _resident(threads: int, registers: int) -> int:
+    """How many groups fit on a multiprocessor. Each of its four schedulers has its own registers, for whole warps."""
+    warps = 4 * (_SCHEDULER_REGISTERS // (_WARP * 8 * ceil_div(registers, 8)))
+    return max(min(warps * _WARP // threads, _MOST_RESIDENT), 1)
 
 
 def _inverse(divisor: int) -> int:

@@ -51,12 +51,13 @@ KERNEL sweep(GLOBAL const source_t *RESTRICT source, GLOBAL const x_t *RESTRICT 
         position.at[AXIS] = first + i;
         if (first + i >= length) break;
         const real value = STAGE == SUMS ? 0 : load(AT(x)), scale = scale_of(formula, sums[i]);
+        const Power power = power_of(formula, scale);
         if (STAGE == SUMS) store(AT(out), sums[i]);
-        if (STAGE == RESULT) store(AT(out), value * power_of(formula, scale));
-        if (STAGE == RESULT && KEEPS_SCALE) store(AT(extra), scale);
+        if (STAGE == RESULT) store(AT(out), value * power.value);
+        if (KEEPS_SCALE) store(AT(extra), scale);
         if (STAGE == TERMS) {
-            const real direct = load(AT(dy)) * power_of(formula, scale);
-            store(AT(out), term_of(value, direct, scale));
+            const real direct = load(AT(dy)) * power.value;
+            store(AT(out), term_of(value, direct, power));
             store(AT(extra), direct);
         }
         if (STAGE == GRADIENT) store(AT(out), gradient_of(formula, value, load(AT(dy)), sums[i]));

@@ -21,9 +21,11 @@
 #define CELL(row, lane) (((row) * VEC + (lane)) * GROUP)
 
 typedef struct {
-    Dims first;                        // The position of the thread's first own element.
-    int seat[AXES], seats[AXES];       // Its place in the box, and the size of the box.
-    u64 inside, owned;                 // A bit for each loaded row that lies in the array, and each own row to write.
+    Dims first;                   // The position of the thread's first element.
+    int seat[AXES], seats[AXES];  // Its place in the box, and the size of the box.
+    int spacing;                  // From one of its rows to the next.
+    int above, below;             // How far the array goes on from `first`, up to a cap: 0 for a thread outside it.
+    bool writes;
 } Place;
 
 // Take the last digit off a number below 2^31. `inverse` holds a multiplier and a shift that divide by `base`.
@@ -34,14 +36,13 @@ INLINE int pop_digit(uint *number, i64 base, i64 inverse)
     return digit;
 }
 
-INLINE u64 low_bits(i64 count) { return ((u64)1 << (int)clamp_i64(count, 0, LOADED_ROWS)) - 1; }
-
 INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_inverses, const Dims seats,
                       const Dims seat_inverses, const Dims steps, const Dims margins)
 {
     Place place;
     uint group = group_id(), thread = thread_id();
-    bool is_inside = true, is_owner = true;
+    bool is_inside = true;
+    place.writes = true;
     UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
         const uint tile = axis ? pop_digit(&group, tiles.at[axis], tile_inverses.at[axis]) : group;
         place.seat[axis] = axis ? pop_digit(&thread, seats.at[axis], seat_inverses.at[axis]) : thread;
@@ -50,22 +51,43 @@ INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_invers
         const int grain = axis == AXES - 1 ? VEC : axis == WALKED && HAS_WINDOW(WALKED) ? ROWS : 1;
         place.first.at[axis] = (i64)((u64)tile * (uint)(steps.at[axis] * grain)) + seat * grain;
         is_inside &= (u64)place.first.at[axis] < (u64)shape.at[axis];
-        if (EXCHANGES >> axis & 1) is_owner &= (uint)seat < (uint)steps.at[axis];
+        if (EXCHANGES >> axis & 1) place.writes &= (uint)seat < (uint)steps.at[axis];
     }
-    is_inside &= place.seat[0] < place.seats[0];
+    // Threads that the box has no seat for have no neighbours either.
+    const bool is_seated = place.seat[0] < place.seats[0];
+    UNROLL for (int axis = 0; axis < AXES; axis++) place.seats[axis] = is_seated ? place.seats[axis] : 0;
+    is_inside &= is_seated;
 
-    const i64 first = place.first.at[WALKED], left = shape.at[WALKED] - first;
-    u64 rows = low_bits(LOADED_ABOVE + left) & ~low_bits(LOADED_ABOVE - first);
-    if (!HAS_WINDOW(WALKED)) {
-        // Without a window to keep them together, the threads take rows in turn, so that their loads are contiguous.
-        const int near = clamp_i64(left, 0, ROWS * GROUP);
-        rows = 0;
-        EACH_ROW(row, ROWS) rows |= (u64)(row * place.seats[WALKED] < near) << row;
-    }
-    place.inside = is_inside ? rows : 0;
-    place.owned = is_owner ? place.inside >> LOADED_ABOVE : 0;
+    // Without a window to keep their rows together, threads take rows in turn, so that their loads are contiguous.
+    place.spacing = HAS_WINDOW(WALKED) ? 1 : seats.at[WALKED];
+    place.above = is_inside ? min_i64(place.first.at[WALKED], LOADED_ABOVE) : 0;
+    place.below = is_inside ? min_i64(shape.at[WALKED] - place.first.at[WALKED], LOADED_ROWS * GROUP) : 0;
     return place;
 }
+
+// Rows count from the thread's first.
+INLINE bool has_row(const Place place, const int row)
+{
+    return row < 0 ? -row <= place.above : row * place.spacing < place.below;
+}
+
+// The sum is hidden from the compiler, which would otherwise rebuild each address from its parts at thrice the cost.
+INLINE GLOBAL void *advanced(GLOBAL const void *p, i64 bytes)
+{
+    GLOBAL char *next = (GLOBAL char *)p + bytes;
+#if ARCH
+    asm volatile("" : "+l"(next));
+#endif
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(next));
+#endif
+    return next;
+}
+
+#define ADVANCE(p, elements) p = (GLOBAL p##_t *)advanced(p, (elements) * (i64)sizeof(*p))
+#define PITCH(p) (p##_strides.at[WALKED] * place.spacing)
+#define SEEK(p, row) ADVANCE(p, offset_of(place.first, p##_strides, AXES) + (row) * PITCH(p))
+#define NEXT_ROW(p) ADVANCE(p, PITCH(p))
 
 // The sum of SIZE terms. It is split at a multiple of SIZE, so that neighbouring windows share most of their additions.
 INLINE real window_sum(const real *terms, const int first)
@@ -92,20 +114,22 @@ INLINE void sum_down_rows(Vec *rows, const int count)
 INLINE void sum_over_threads(Vec *rows, const int count, const int before, const bool along_lanes, int seat, int seats,
                              int distance, LOCAL real *cells)
 {
+    const int after = SIZE - 1 - before;
     sync_group();
     EACH_ROW(row, count) EACH_LANE(lane)
-        if (!along_lanes || lane < SIZE - 1 - before || lane >= VEC - before) cells[CELL(row, lane)] = rows[row].at[lane];
+        if (!along_lanes || lane < after || lane >= VEC - before) cells[CELL(row, lane)] = rows[row].at[lane];
     sync_group();
     EACH_ROW(row, count) {
         if (along_lanes) {
             real line[VEC + SIZE - 1];
             UNROLL for (int i = 0; i < VEC + SIZE - 1; i++) {
                 const int lane = (i - before) & (VEC - 1), away = (i - before - lane) / VEC;
-                line[i] = away == 0 ? rows[row].at[lane] : (uint)(seat + away) < seats ? cells[CELL(row, lane) + away] : 0;
+                if (away == 0) line[i] = rows[row].at[lane];
+                else line[i] = (uint)(seat + away) < seats ? cells[CELL(row, lane) + away] : 0;
             }
             EACH_LANE(lane) rows[row].at[lane] = window_sum(line, lane);
         } else {
-            UNROLL for (int away = -before; away < SIZE - before; away++)
+            UNROLL for (int away = -before; away <= after; away++)
                 if (away != 0 && (uint)(seat + away) < seats)
                     EACH_LANE(lane) rows[row].at[lane] += cells[CELL(row, lane) + away * distance];
         }
@@ -125,32 +149,32 @@ INLINE void sum_windows(Vec *rows, const int count, const int before, const Plac
     }
 }
 
-// Point at the row that lies `above` the thread's first, and say how far apart its rows are.
-#define SEEK(p, strides, above)                                                              \
-    const i64 p##_pitch = strides.at[WALKED] * (HAS_WINDOW(WALKED) ? 1 : seats.at[WALKED]);  \
-    p += offset_of(place.first, strides, AXES) - (above) * p##_pitch
-
-KERNEL tiles(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL out_t *RESTRICT out,
-             GLOBAL scale_t *RESTRICT scale, Dims x_strides, Dims dy_strides, Dims out_strides, Dims scale_strides,
+// No pointer is RESTRICT, which would let the compiler put loads off until after the barrier.
+KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
+             GLOBAL scale_t *scale, Dims x_strides, Dims dy_strides, Dims out_strides, Dims scale_strides,
              Dims shape, Dims tile_counts, Dims tile_inverses, Dims seats, Dims seat_inverses, Dims steps, Dims margins,
              real weight, real k, real beta_high, real beta_low, real negative_sign)
 {
     SHARED real cells[EXCHANGES ? CELL(SCALED_ROWS, 0) : 1];
     const Formula formula = {weight, k, beta_high, beta_low, negative_sign};
     const Place place = place_of(shape, tile_counts, tile_inverses, seats, seat_inverses, steps, margins);
-    if (!EXCHANGES && !place.inside) return;
 
-    SEEK(x, x_strides, LOADED_ABOVE);
-    SEEK(dy, dy_strides, SCALED_ABOVE);
     Raw raw_xs[LOADED_ROWS] = {{{0}}}, raw_dys[SCALED_ROWS] = {{{0}}};
+    SEEK(x, -LOADED_ABOVE);
     EACH_ROW(row, LOADED_ROWS) {
-        if (place.inside >> row & 1) raw_xs[row] = fetch(x);
-        x += x_pitch;
+        if (has_row(place, row - LOADED_ABOVE)) raw_xs[row] = fetch(x);
+        NEXT_ROW(x);
     }
-    if (BACKWARD) EACH_ROW(row, SCALED_ROWS) {
-        if (place.inside >> (UP + row) & 1) raw_dys[row] = fetch(dy);
-        dy += dy_pitch;
+    if (BACKWARD) {
+        SEEK(dy, -SCALED_ABOVE);
+        EACH_ROW(row, SCALED_ROWS) {
+            if (has_row(place, row - SCALED_ABOVE)) raw_dys[row] = fetch(dy);
+            NEXT_ROW(dy);
+        }
     }
+    // A barrier and a way out keep the compiler from starting on the arithmetic until all the loads are under way.
+    sync_group();
+    if (EXCHANGES ? shape.at[0] == 0 : place.below == 0) return;
 
     Vec xs[LOADED_ROWS], sums[LOADED_ROWS], directs[SCALED_ROWS];
     EACH_ROW(row, LOADED_ROWS) {
@@ -163,29 +187,32 @@ KERNEL tiles(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBA
         EACH_ROW(row, SCALED_ROWS) {
             directs[row] = unpack(dy, raw_dys[row]);
             EACH_LANE(lane) {
-                const real divisor = scale_of(formula, sums[row].at[lane]);
-                directs[row].at[lane] *= power_of(formula, divisor);
-                const real term = term_of(xs[UP + row].at[lane], directs[row].at[lane], divisor);
-                // Outside the array x is zero, but the scale may still be zero or NaN.
-                sums[row].at[lane] = place.inside >> (UP + row) & 1 ? term : 0;
+                // Outside the array x and dy are zero, and so is the term, unless the scale there is zero or NaN.
+                const real divisor = has_row(place, row - SCALED_ABOVE) ? scale_of(formula, sums[row].at[lane]) : 1;
+                const Power power = power_of(formula, divisor);
+                directs[row].at[lane] *= power.value;
+                sums[row].at[lane] = term_of(xs[UP + row].at[lane], directs[row].at[lane], power);
             }
         }
         sum_windows(sums, ROWS, AFTER, place, cells);
     }
 
-    SEEK(out, out_strides, 0);
-    SEEK(scale, scale_strides, 0);
+    SEEK(out, 0);
+    if (KEEPS_SCALE) SEEK(scale, 0);
     EACH_ROW(row, ROWS) {
         Vec results, scales;
         EACH_LANE(lane) {
             const real value = xs[LOADED_ABOVE + row].at[lane], sum = sums[row].at[lane];
             scales.at[lane] = scale_of(formula, sum);
             results.at[lane] = BACKWARD ? gradient_of(formula, value, directs[SCALED_ABOVE + row].at[lane], sum)
-                                        : value * power_of(formula, scales.at[lane]);
+                                        : value * power_of(formula, scales.at[lane]).value;
         }
         const Raw packed = pack(out, results);
-        if (place.owned >> row & 1) put(out, packed);
-        if (KEEPS_SCALE && (place.owned >> row & 1)) store_vec(scale, scales);
-        out += out_pitch, scale += scale_pitch;
+        const bool writes = place.writes && has_row(place, row);
+        if (writes) put(out, packed);
+        NEXT_ROW(out);
+        if (!KEEPS_SCALE) continue;
+        if (writes) store_vec(scale, scales);
+        NEXT_ROW(scale);
     }
 }

@@ -1,0 +1,58 @@
+"""Drawn shapes, layouts, types, options and special values."""
+
+import math
+
+import numpy as np
+from backends import FLOATS, LAYOUTS, is_plain, random
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import eaves
+from eaves.ops.lrn import gpu, reference
+from eaves.runtime.accuracy import assert_close
+
+REACHES = st.integers(0, 4) | st.integers(0, 20)
+
+
+@st.composite
+def cases(draw):
+    shape = draw(st.lists(st.sampled_from([2, 1, 3, 8, 17]), min_size=2, max_size=4))
+    shape.insert(draw(st.integers(0, len(shape))), draw(st.integers(1, min(300, 200_000 // math.prod(shape)))))
+    x = random(shape, draw(st.sampled_from(FLOATS)), draw(st.sampled_from([1, 0.1, 60])), draw(st.integers(0, 99)))
+    for special in draw(st.lists(st.sampled_from([np.nan, np.inf, -np.inf, 0, 6e4]), max_size=3)):
+        x.flat[draw(st.integers(0, x.size - 1))] = special
+    options = {
+        "size": draw(st.tuples(REACHES, REACHES) | st.integers(1, 9)),
+        "alpha": draw(st.sampled_from([1.0, 2.5])),
+        "beta": draw(st.sampled_from([0.75, 0.5, 1.0, 0.3])),
+        "k": draw(st.sampled_from([1.0, 0.01])),
+        "region": draw(st.sampled_from(["within", "across"])),
+        "channel_axis": draw(st.sampled_from([1, -1, 2])),
+    }
+    return x, options, [draw(st.sampled_from([None, *LAYOUTS])) for _ in range(3)]
+
+
+def test_any_call_matches_the_definition(backend):
+    def put(array, layout):
+        held = LAYOUTS[layout](array) if layout else array
+        return backend.put(held if backend.takes_any_layout or is_plain(held) else array)
+
+    @settings(max_examples=30 if backend.name == "numpy" else 6)
+    @given(cases())
+    def check(case):
+        x, options, (x_layout, dy_layout, out_layout) = case
+        held, dy = put(x, x_layout), random(x.shape, x.dtype, seed=100)
+        assert_close(backend.get(eaves.lrn(held, **options)), reference.lrn(x, **options))
+        out = put(dy, out_layout)
+        eaves.lrn_backward(put(dy, dy_layout), held, out=out, **options)
+        assert_close(backend.get(out), reference.lrn_backward(dy, x, **options))
+
+    check()
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_gpu_threads_divide_exactly(divisor, number):
+    shift, multiplier = divmod(gpu._inverse(divisor), 2**32)
+    for n in (number, 2**31 - 1, max(2**31 // divisor * divisor - 1, 0)):
+        assert n * multiplier >> shift == n // divisor
