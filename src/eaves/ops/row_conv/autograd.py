@@ -37,7 +37,7 @@ def forward(
     else:
         # One plan for both results halves the cost of a decoding step.
         given = [tensor for tensor in floats if tensor is not None] if return_state else []
-        is_direct = bool(given) and not autograd.is_recording(given) and autograd.route(*given) == KERNELS
+        is_direct = len(given) > 0 and not autograd.is_recording(given) and autograd.route(*given) == KERNELS
     if is_direct:
         options = lookback, silu, NUMPY_TYPES[dtype], accumulate, bool(return_state)
         return planner.forward(*floats, *checked_bounds(x, *bounds), out, *options)
