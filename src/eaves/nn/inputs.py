@@ -1,0 +1,10 @@
+"""Which inputs a module takes itself, and which it leaves to its PyTorch namesake."""
+
+import torch
+
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(x: torch.Tensor) -> bool:
+    """Sparse and nested tensors, tensor subclasses and the values of tracers bring their own implementations."""
+    return type(x) in _ORDINARY_TYPES and x.layout is torch.strided and not x.is_nested

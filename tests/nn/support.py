@@ -1,0 +1,112 @@
+"""Small networks, and the comparison of a converted one with its original."""
+
+import copy
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import eaves.nn
+from eaves.nn.batch_norm import FusingBatchNorm
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+WIDTH = 4
+
+
+def conv():
+    return nn.Conv2d(WIDTH, WIDTH, 1)
+
+
+class Block(nn.Module):
+    """Children for a test to write a forward over."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.side = conv(), conv()
+        self.bn, self.bn2 = nn.BatchNorm2d(WIDTH), nn.BatchNorm2d(WIDTH)
+        self.relu, self.silu = nn.ReLU(inplace=True), nn.SiLU()
+        self.scale = 2.0
+
+
+class Residual(Block):
+    """A block in the style of torchvision's ResNet."""
+
+    def __init__(self, project=False):
+        super().__init__()
+        self.downsample = nn.Sequential(conv(), nn.BatchNorm2d(WIDTH)) if project else None
+
+    def forward(self, x):
+        identity = x
+        out = self.relu(self.bn(self.conv(x)))
+        out = self.bn2(self.side(out))
+        if self.downsample is not None:
+            identity = self.downsample(x)
+        out += identity
+        return self.relu(out)
+
+
+def network():
+    stem = nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.SiLU())
+    return nn.Sequential(stem, Residual(), Residual(project=True), nn.LocalResponseNorm(2, 0.5), nn.LogSoftmax(1))
+
+
+NETWORK_CALLS = ["silu", "relu", "add+relu", "relu", "", "add+relu"]
+
+
+def images(batch=3, dtype=torch.float64, device="cpu"):
+    return torch.randn(batch, WIDTH, 5, 2, dtype=dtype, device=device)
+
+
+def scramble(model):
+    """Leave no weight at one and no statistic at zero, where a mistake could hide."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.dim() == 1:
+            tensor.uniform_(0.5, 1.5)
+    return model
+
+
+def original_and_converted(model, **options):
+    original = scramble(model.double())
+    return original, eaves.nn.convert(copy.deepcopy(original), **options)
+
+
+@contextmanager
+def batch_norm_calls():
+    """Collect what each call of one of our batch norms is asked to do as well, such as "add+relu"."""
+    calls, forward = [], FusingBatchNorm.forward
+
+    def spy(self, x, *, residual=None, activation=None, **options):
+        calls.append("+".join(filter(None, [residual is not None and "add", activation])))
+        return forward(self, x, residual=residual, activation=activation, **options)
+
+    with mock.patch.object(FusingBatchNorm, "forward", spy):
+        yield calls
+
+
+def train_once(model, *inputs, **options):
+    """All that one step lets a caller see: outputs, inputs afterwards, gradients and state."""
+    torch.manual_seed(1)
+    leaves = [x.detach().clone().requires_grad_() for x in inputs]
+    given = [leaf.clone() for leaf in leaves]  # Not leaves, so that the model may write to them.
+    outputs = tree_leaves(model(*given, **options))
+    loss = sum(y.sin().sum() for y in outputs if torch.is_tensor(y))
+    gradients = torch.autograd.grad(loss, [*leaves, *model.parameters()], materialize_grads=True)
+    return {"outputs": outputs, "inputs": given, "gradients": gradients, "state": list(model.state_dict().values())}
+
+
+def assert_equal_in_float64(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def compare(original, converted, *inputs, **options):
+    """Assert that one step of each model is the same, and return the converted one's batch norm calls."""
+    inputs = inputs or (images(),)
+    with batch_norm_calls() as calls:
+        actual = train_once(converted, *inputs, **options)
+    assert_equal_in_float64(actual, train_once(original, *inputs, **options))
+    return calls
