@@ -206,13 +206,15 @@ def test_other_devices_get_plain_operations_and_one_warning():
 
 def test_plain_operations_match_the_kernels(call):
     torch = pytest.importorskip("torch")
-    from eaves.runtime import autograd
+
+    class Subclass(torch.Tensor):
+        """Like a tensor on another device, this is beyond the kernels."""
 
     x = torch.from_numpy(random(SHAPE))
-    with mock.patch.object(autograd, "route", return_value=autograd.PLAIN), eaves.explain() as launches:
-        plain = call(x)
+    with eaves.explain() as launches:
+        plain = call(x.as_subclass(Subclass))
     assert not launches
-    torch.testing.assert_close(plain, call(x))
+    torch.testing.assert_close(plain.as_subclass(torch.Tensor), call(x))
 
 
 def test_a_missing_package_names_its_extra():

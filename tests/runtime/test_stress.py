@@ -166,8 +166,9 @@ def test_changing_shapes_do_not_grow_memory():
         gc.collect()
         return len(gc.get_objects())
 
-    full = objects_after(range(100, 700))
-    assert objects_after(range(700, 1300)) - full < 600
+    # Two rounds fill the caches with plans of the kind that larger batches get.
+    full = objects_after(range(100, 1300))
+    assert objects_after(range(1300, 1900)) - full < 600
 
 
 def test_import_brings_in_no_compiler_and_no_extra(tmp_path):

@@ -38,10 +38,17 @@ def test_sum_past_the_range_of_float16(backend):
     assert (y == float16.type(-11.156)).all()
 
 
-def test_equal_terms_do_not_drift(backend):
-    x = np.full((2, 300_001), -0.1, float32)
-    x[:, 0] = 0
-    assert_close(backend.get(eaves.softmax(backend.put(x))), reference.softmax(x))
+@pytest.mark.parametrize(("shape", "axis"), [((2, 300_001), -1), ((8, 120_001), -1), ((20_000, 72), 0)])
+def test_equal_terms_do_not_drift(backend, shape, axis):
+    x = np.full(shape, -0.1, float32)
+    np.moveaxis(x, axis, -1)[:, 0] = 0
+    assert_close(backend.get(eaves.softmax(backend.put(x), axis)), reference.softmax(x, axis))
+
+
+@pytest.mark.parametrize(("width", "axis"), [(2, -1), (21, -1), (197, -1), (150, 0)])
+def test_the_maximum_is_found_wherever_it_lies(backend, width, axis):
+    y = backend.get(eaves.softmax(backend.put(1000 * np.eye(width, dtype=float32)), axis))
+    np.testing.assert_array_equal(y, np.eye(width))
 
 
 def test_parts_of_nothing_but_minus_infinity(backend):

@@ -1,5 +1,6 @@
 """Which CPU kernel serves a problem, and how its work is cut into tasks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from eaves.ops.softmax import cpu_kernels as kernels
@@ -82,7 +83,7 @@ def _columns(plan: Plan, problem: Problem, streams: bool) -> None:
 
 
 def _launch(
-    plan: Plan, kernel: CpuKernel, tasks: int, problem: Problem, constants: dict[str, int], **more: Any
+    plan: Plan, kernel: CpuKernel, tasks: int, problem: Problem, constants: Mapping[str, int], **more: Any
 ) -> None:
     plan.launch(
         kernel,

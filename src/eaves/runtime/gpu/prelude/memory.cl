@@ -135,14 +135,15 @@ INLINE Raw pack_as(const int type, const Vec vec)
 {
     Raw raw = {{0}};
     EACH_LANE(lane) {
-        if (BYTES_OF(type) != 2 || VEC == 1) insert_bits(type, &raw, lane, to_bits(type, vec.at[lane]));
+        if (VEC == 1 || BYTES_OF(type) != 2) insert_bits(type, &raw, lane, to_bits(type, vec.at[lane]));
         else if (lane % 2) raw.word[lane / 2] = to_pair(type, vec.at[lane - 1], vec.at[lane]);
     }
     return raw;
 }
 
 // STREAMING marks data that will not be wanted again soon, so that it leaves the cache first.
-enum { CACHED, STREAMING };
+// UNSPLIT is CACHED, for where the compiler would otherwise store 16 bytes as four words.
+enum { CACHED, STREAMING, UNSPLIT };
 
 INLINE uint4 read_global_16(GLOBAL const uint4 *p, const int policy)
 {
@@ -164,6 +165,11 @@ INLINE void write_global_16(GLOBAL uint4 *p, const uint4 chunk, const int policy
     if (policy == STREAMING) {
         const uint x = chunk.x, y = chunk.y, z = chunk.z, w = chunk.w;
         asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+        return;
+    }
+    if (policy == UNSPLIT) {
+        const uint x = chunk.x, y = chunk.y, z = chunk.z, w = chunk.w;
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
         return;
     }
 #endif
