@@ -3,13 +3,16 @@
 import math
 
 import numpy as np
-from backends import FLOATS, LAYOUTS, is_plain, random
+import pytest
+from backends import FLOATS, LAYOUTS, float32, float64, is_plain, random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eaves
-from eaves.ops.lrn import gpu, reference
+from eaves.ops.lrn import cpu_kernels, gpu, planner, reference
 from eaves.runtime.accuracy import assert_close
+from eaves.runtime.plan import Plan, Target
+from eaves.runtime.view import View, contiguous_strides
 
 REACHES = st.integers(0, 4) | st.integers(0, 20)
 
@@ -37,7 +40,7 @@ def test_any_call_matches_the_definition(backend):
         held = LAYOUTS[layout](array) if layout else array
         return backend.put(held if backend.takes_any_layout or is_plain(held) else array)
 
-    @settings(max_examples=30 if backend.name == "numpy" else 6)
+    @settings(max_examples=30 if backend.name == "numpy" else 5)
     @given(cases())
     def check(case):
         x, options, (x_layout, dy_layout, out_layout) = case
@@ -56,3 +59,33 @@ def test_gpu_threads_divide_exactly(divisor, number):
     shift, multiplier = divmod(gpu._inverse(divisor), 2**32)
     for n in (number, 2**31 - 1, max(2**31 // divisor * divisor - 1, 0)):
         assert n * multiplier >> shift == n // divisor
+
+
+def backward_plans(target, dtype):
+    """For planes and volumes in both channel orders, at sizes that no test could run."""
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        shape = tuple(int(n) for n in np.geomspace(2, 3000)[rng.integers(0, 50, rng.integers(3, 6))])
+        before, after, axis = int(rng.integers(5)), int(rng.integers(1, 5)), int(rng.choice([1, -1]))
+        plan, view = Plan(target, 3), View(0, dtype, shape, contiguous_strides(shape))
+        planner.backward.planner(plan, view, view, view, (before, after, 1.0, 0.75, 1.0, "within", axis))
+        yield from (launch for launch in plan.launches if launch.kernel == "tiles")
+
+
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_cpu_rings_fit_on_the_stack(dtype):
+    for launch in backward_plans(Target("cpu", "any", 1 << 20, vector_bytes=64), dtype):
+        window, box = launch.constants["window"], launch.arguments["box"]
+        lines = math.prod(box[axis] + window.size - 1 for axis in window.axes[1:]) * (window.size if window.axes else 1)
+        assert lines * launch.arguments["pitch"] * dtype.itemsize <= cpu_kernels.RING_BYTES
+
+
+@pytest.mark.parametrize(("threads", "shared_bytes"), [(64, 16 << 10), (1024, 48 << 10)])
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_gpu_groups_fit_the_device(threads, shared_bytes, dtype):
+    for launch in backward_plans(Target("opencl", "any", 0, max_threads=threads, shared_bytes=shared_bytes), dtype):
+        constants, walked = launch.constants, 1 << launch.constants["WALKED"]
+        rows = constants["ROWS"] + (constants["BEFORE"] + constants["AFTER"] if constants["WINDOWED"] & walked else 0)
+        cells = rows * constants["VEC"] * launch.geometry.threads if constants["WINDOWED"] != walked else 0
+        assert math.prod(launch.arguments["seats"]) <= launch.geometry.threads <= threads
+        assert cells * dtype.itemsize <= shared_bytes

@@ -38,7 +38,8 @@ def _tiles(plan: Plan, problem: Problem, outer: int) -> bool:
     longest = PIECE_BYTES // itemsize
     if problem.is_backward and axes:
         lines = window.size * math.prod(sides[axis] + window.size - 1 for axis in axes[1:])
-        longest = min(longest, _whole(kernels.RING_BYTES // itemsize // lines - reach, plan.lanes))
+        most_pitch = _whole(kernels.RING_BYTES // itemsize // lines, plan.lanes)
+        longest = min(longest, _whole(most_pitch - reach, plan.lanes))
     if counts[-1] > 1 or reach * itemsize > REACH_BYTES or longest < reach:
         return False
 

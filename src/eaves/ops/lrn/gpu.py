@@ -16,8 +16,9 @@ TILES, SWEEP = (GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name
 
 _GROUP = 256
 _WARP = 32
-_CUT = 64
+_SECTOR_BYTES = 32
 _VALUES = 16
+"""How many float32 results a thread makes, as a rule."""
 _SCHEDULER_REGISTERS = 16384
 _MOST_RESIDENT = 16
 _STATIC_SHARED_BYTES = 47 << 10
@@ -26,7 +27,7 @@ _LONGEST_RUN = 8
 
 
 class Holding(NamedTuple):
-    """A thread holds `rows` vectors of `vec` elements, in a group of at most `threads`."""
+    """A thread makes `rows` vectors of `vec` elements with at most `registers`, in a group of at most `threads`."""
 
     vec: int
     rows: int
@@ -110,44 +111,45 @@ def _with_walked_axis(problem: Problem) -> tuple[Problem, int]:
 
 
 def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
-    window, length = problem.window, problem.shape[walked]
+    window, length, is_backward = problem.window, problem.shape[walked], problem.is_backward
     halo = window.size - 1 if walked in window.axes else 0
     exchanges = sum(axis != walked for axis in window.axes)
+    slides_along_lanes = problem.x.ndim - 1 in window.axes
+
     values = _VALUES * 4 // plan.real.itemsize
     # Wide vectors leave room for few rows, of which the halo would be too large a share.
-    widest = min(16 // max(problem.x.itemsize, problem.out.itemsize), values // min(2 * halo or 1, length) or 1)
+    widest = values // min(2 * halo or 1, length) or 1
+    if exchanges == 1 and halo > 2 and not (slides_along_lanes or is_backward):
+        values, widest = 2 * values, 2  # Channels-last planes: the group's narrow slice needs whole sectors.
+    widest = min(widest, 16 // max(problem.x.itemsize, problem.out.itemsize))
     vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in problem.views))
-    rows = values // vec if length > 1 else 1
+    rows = min(values // vec, _VALUES) if length > 1 else 1
+    if not exchanges and 0 < halo <= 4 and (is_backward or problem.x.itemsize == 2):
+        rows += rows // 2
     if halo:
-        if not exchanges and halo <= 4 and (problem.is_backward or problem.x.itemsize == 2):
-            rows += rows // 2
         rows = 2 * ceil_div(length, 2 * ceil_div(length, rows))
 
     # Small groups overlap one another's phases best. Large ones lose less to margins and to part-used sectors.
-    threads = _GROUP * 2 if exchanges > 1 else _GROUP
-    if (not exchanges and problem.is_backward) or (exchanges == 1 and vec > 1 and _has_short_lines(problem, vec)):
-        threads //= 2
-    threads = min(threads, plan.target.max_threads)
-    scaled_rows = rows + halo * problem.is_backward
+    has_short_lines = exchanges == 1 and slides_along_lanes and _WARP <= problem.shape[-1] <= 2 * _WARP * vec
+    is_small = has_short_lines or (is_backward and not exchanges)
+    threads = min(_GROUP * 2 if exchanges > 1 else _GROUP // 2 if is_small else _GROUP, plan.target.max_threads)
     room = min(plan.target.shared_bytes, _STATIC_SHARED_BYTES) // plan.real.itemsize
-    while exchanges and scaled_rows * vec * threads > room:
+    while exchanges and (rows + halo * is_backward) * vec * threads > room:
         threads //= 2
     if plan.real.itemsize > 4:
         return Holding(vec, rows, threads)
+    return Holding(vec, rows, threads, _registers(problem, vec, rows + halo, halo, exchanges))
 
-    # The loaded values, and enough on top that nothing spills.
+
+def _registers(problem: Problem, vec: int, rows: int, halo: int, exchanges: int) -> int:
+    """The loaded values, and enough on top that nothing spills."""
+    size, extras = problem.window.size, (problem.formula.quarters == ANY_BETA) + (problem.scale is not None)
     if problem.is_backward:
-        loads = 2 * scaled_rows + halo
-        registers = loads * vec + 5 * loads // 8 + 24 + max(window.size, 5)
-    else:
-        registers = (rows + halo) * vec + 20 + exchanges * max(window.size, 8)
-    extras = (problem.formula.quarters == ANY_BETA) + (problem.scale is not None)
-    return Holding(vec, rows, threads, registers + 8 * extras)
-
-
-def _has_short_lines(problem: Problem, vec: int) -> bool:
-    """Whether the window runs along the fastest axis, and one warp spans that."""
-    return problem.x.ndim - 1 in problem.window.axes and problem.shape[-1] <= _WARP * vec
+        loads = 2 * rows + halo
+        return loads * vec + 5 * loads // 8 + 24 + max(size, 5) + 8 * extras
+    needed = max(rows * vec + 20 + exchanges * max(size, 8), 80 if rows * vec > 32 else 0) + 8 * extras
+    # A plain walk in float32 fills the memory system with half the threads, and more of them only slow it.
+    return needed if exchanges or problem.x.itemsize == 2 else max(needed, 64)
 
 
 def arrange(
@@ -167,7 +169,7 @@ def arrange(
 
     def cost(box: list[Side]) -> float:
         groups = math.prod(side.tiles for side in box[1:]) / box[0].step
-        return groups * (1 + (box[-1].tiles > 1) * _CUT / (box[-1].step * thread_bytes))
+        return groups * (1 + (box[-1].tiles > 1) * _SECTOR_BYTES / (box[-1].step * thread_bytes))
 
     return min(boxes(len(extents) - 1, threads), key=cost, default=None)
 
