@@ -24,7 +24,7 @@ from nn.support import (
     original_and_converted,
 )
 from torch import nn
-from torch.nn.utils import fuse_conv_bn_eval, parametrize
+from torch.nn.utils import fuse_conv_bn_eval, parametrize, prune
 
 import eaves
 import eaves.nn
@@ -208,6 +208,7 @@ CHANGES = {
     "activation swapped": lambda block: setattr(block, "relu", nn.Tanh()),
     "None became a child": lambda block: setattr(block, "downsample", nn.Tanh()),
     "forward replaced on a child": lambda block: setattr(block.relu, "forward", torch.tanh),
+    "pruned": lambda block: prune.l1_unstructured(block.bn, "weight", 2),
     "parametrized": lambda block: parametrize.register_parametrization(block.bn, "weight", Doubled()),
 }
 

@@ -34,16 +34,24 @@ class FusingBatchNorm(_BatchNorm):
         self._check_input_dim(x)
         if not (x.is_contiguous() or _is_channels_last(x.stride()) or self._pytorch_keeps_order(x)):
             x = x.contiguous()
+        weight, bias, mean, var, count = self._tensors()
         training = self.training
-        mean = var = count = None
-        if self.track_running_stats or not training:
-            mean, var = self.running_mean, self.running_var
-            count = self.num_batches_tracked if training else None
-        arguments = x, mean, var, self.weight, self.bias, training, self.momentum, self.eps
+        if training and not self.track_running_stats:
+            mean = var = count = None
         normalize: Any = tracked_batch_norm
         if self._synchronizes():
             normalize = functools.partial(synchronized_batch_norm, group=self.process_group)
+        arguments = x, mean, var, weight, bias, training, self.momentum, self.eps
         return normalize(*arguments, batches_tracked=count, residual=residual, activation=activation, lengths=lengths)
+
+    def _tensors(self) -> tuple[Any, ...]:
+        """Five trips through `Module.__getattr__` would cost more than all the rest of `forward`."""
+        parameters, buffers = self._parameters, self._buffers
+        try:
+            statistics = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+            return parameters["weight"], parameters["bias"], *statistics
+        except KeyError:  # Pruning, parametrizations and DataParallel keep them elsewhere.
+            return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
 
     def _synchronizes(self) -> bool:
         return False
