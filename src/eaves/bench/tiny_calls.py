@@ -1,0 +1,99 @@
+"""What a call costs when its tensor is too small to matter, beside PyTorch's own."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import nn
+from torch.nn import functional
+
+import eaves
+import eaves.nn
+from eaves.bench.tables import new_table
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+_SHAPE = (4, 16, 8)
+
+
+@dataclass(frozen=True)
+class CallCost:
+    name: str
+    training: bool
+    our_seconds: float
+    pytorch_seconds: float
+
+
+def measure(device: str, calls: int = 200, rounds: int = 9) -> list[CallCost]:
+    """Time each layer forward without gradients, and forward plus backward."""
+    x = torch.randn(_SHAPE, device=device, requires_grad=True)
+    costs = []
+    for name, layers in _contenders(device).items():
+        torch.testing.assert_close(*(layer(x) for layer in layers), rtol=1e-2, atol=1e-2)  # conv1d may use TF32.
+        for training in (False, True):
+            with torch.set_grad_enabled(training):
+                # Taking turns spreads any drift of the host's clock rate over both.
+                times = [[_seconds_per_call(layer, x, calls) for layer in layers] for _ in range(rounds)]
+            costs.append(CallCost(name, training, *map(statistics.median, zip(*times, strict=True))))
+    return costs
+
+
+def compare(device: str, console: Console) -> list[CallCost]:
+    """Measure each call, and print the table."""
+    costs = measure(device)
+    table = new_table(f"Tiny calls: float32 {_SHAPE} on {device}", "call", "phase", "eaves µs", "PyTorch µs", "ratio")
+    for cost in costs:
+        table.add_row(
+            cost.name,
+            "train" if cost.training else "forward",
+            f"{cost.our_seconds * 1e6:.1f}",
+            f"{cost.pytorch_seconds * 1e6:.1f}",
+            f"{cost.our_seconds / cost.pytorch_seconds:.2f}",
+        )
+    console.print(table)
+    return costs
+
+
+def _contenders(device: str) -> dict[str, tuple[Layer, Layer]]:
+    _, channels, width = _SHAPE
+    mean, var = torch.zeros(channels, device=device), torch.ones(channels, device=device)
+    affine = [torch.ones(channels, device=device, requires_grad=True) for _ in range(2)]
+    taps = torch.randn(width, 1, 3, device=device, requires_grad=True)
+
+    def modules(build: Callable[[], nn.Module]) -> tuple[Layer, Layer]:
+        return eaves.nn.convert(build().to(device)), build().to(device)
+
+    def functions(ours: Any, theirs: Any, *arguments: Any) -> tuple[Layer, Layer]:
+        return lambda x: ours(x, *arguments), lambda x: theirs(x, *arguments)
+
+    return {
+        "softmax": functions(eaves.softmax, functional.softmax, -1),
+        "log_softmax": functions(eaves.log_softmax, functional.log_softmax, -1),
+        "lrn": functions(eaves.lrn, functional.local_response_norm, 5),
+        "batch_norm": functions(eaves.batch_norm, functional.batch_norm, mean, var, *affine, True),
+        "row_conv": (
+            lambda x: eaves.row_conv(x, taps, lookback=1),
+            lambda x: functional.conv1d(x.mT, taps, padding=1, groups=width).mT,
+        ),
+        "Softmax": modules(lambda: nn.Softmax(-1)),
+        "BatchNorm1d": modules(lambda: nn.BatchNorm1d(channels)),
+        "BatchNorm1d, eval": modules(lambda: nn.BatchNorm1d(channels).eval()),
+        "BatchNorm1d + ReLU": modules(lambda: nn.Sequential(nn.BatchNorm1d(channels), nn.ReLU(inplace=True))),
+    }
+
+
+def _seconds_per_call(layer: Layer, x: torch.Tensor, calls: int) -> float:
+    dy, training = torch.ones_like(x), torch.is_grad_enabled()
+    synchronize = torch.get_device_module(x.device).synchronize
+    synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        y = layer(x)
+        if training:
+            y.backward(dy)
+    synchronize()
+    return (time.perf_counter() - started) / calls
