@@ -37,7 +37,7 @@ def test_worked_examples(backend, starts, lookback, y, dx, dweight):
     assert [result[:3] for result in run(1, 2, 3, np.nan, 5)[:2]] == [y[:3], dx[:3]]
 
 
-@pytest.mark.parametrize(("context", "lookback", "layout"), [(4, 2, None), (4, 2, transposed), (40, 13, None)])
+@pytest.mark.parametrize(("context", "lookback", "layout"), [(4, 2, None), (4, 2, transposed), (100, 13, None)])
 @pytest.mark.parametrize("spoilt", ["x", "dy", "state"])
 def test_a_nan_reaches_only_the_windows_that_hold_it(backend, context, lookback, layout, spoilt):
     arguments = case((200, 8), context, lookback, full=True, layout=layout, starts=offsets(30, 141, 29))
@@ -68,11 +68,11 @@ def test_taps_that_reach_past_the_data_cost_nothing(backend):
     with eaves.explain() as launches:
         check(backend, arguments)
     assert launches[0].arguments["context"] == 39
-    check(backend, case((2, 6, 3), 40, 13, full=True))
+    check(backend, case((2, 6, 3), 100, 13, full=True))
 
 
 @pytest.mark.parametrize("layout", [None, transposed])
-@pytest.mark.parametrize("context", [3, 80])
+@pytest.mark.parametrize("context", [3, 100])
 def test_new_lengths_compile_nothing_new(backend, context, layout):
     from eaves.runtime.cpu.simd.entry import form_of
 
@@ -127,7 +127,7 @@ def test_returned_state(backend, shape, bounds, has_state):
         np.testing.assert_array_equal(backend.get(given["state"]), arguments["state"])
 
 
-@pytest.mark.parametrize("context", [4, 40])
+@pytest.mark.parametrize("context", [4, 100])
 @pytest.mark.parametrize(
     ("shape", "bounds"),
     [((0, 8), {}), ((0, 8), {"starts": offsets(0, 0)}), ((0, 5, 8), {}), ((2, 0, 8), {}), ((2, 5, 0), {})],

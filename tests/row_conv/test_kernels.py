@@ -25,7 +25,7 @@ MIXED = (0, 1, 70, 0, 0, 2, 3, 333, 17, 16, 15, 600, 1, 1, 46, 0)
 FULL = {
     "slide": (4, 2, None, SLIDE),
     "along_time": (4, 2, transposed, ALONG_TIME),
-    "blocks": (40, 13, None, LONG_SILU),
+    "blocks": (100, 13, None, LONG_SILU),
 }
 
 
@@ -69,8 +69,9 @@ def test_sequences_that_end_on_every_row_of_a_tile(backend, kernel):
         (4, 3, bfloat16, transposed, ALONG_TIME),
         (11, 3, float64, transposed, ALONG_TIME),
         (3, 1, float64, None, SLIDE),
-        (80, 0, float32, None, LONG),
-        (33, 32, bfloat16, None, LONG),
+        (80, 0, float32, None, None),
+        (100, 0, float32, None, LONG),
+        (33, 32, bfloat16, None, None),
         (50, 7, float64, None, LONG),
     ],
 )
@@ -84,7 +85,7 @@ def test_more_channels_than_a_job_or_a_group(backend):
 
 
 def test_a_long_transposed_filter_is_turned_first(backend):
-    arguments = case((2, 100, 9), 80, 0, layout=transposed)
+    arguments = case((2, 100, 9), 100, 0, layout=transposed)
     arguments["weight"] = np.ascontiguousarray(arguments["weight"].T)[:, None]
     forward, _ = check(backend, arguments)
     assert forward == (CPU[0] if backend.kernels == "cpu" else ["copy_tiles", "copy_tiles", "blocks", "copy_tiles"])
@@ -96,7 +97,7 @@ def test_a_filter_too_long_for_the_stack(backend):
 
 def test_long_silu_goes_slab_by_slab(backend):
     for shape, bounds in [((2300, 300), {"starts": offsets(873, 0, 1400, 27)}), ((4, 575, 300), {})]:
-        _, backward = check(backend, case(shape, 40, 13, full=True, **bounds))
+        _, backward = check(backend, case(shape, 100, 13, full=True, **bounds))
         assert backend.kernels == "cpu" or backward.count("slide_backward") == 3
 
 

@@ -9,7 +9,7 @@ from eaves.runtime.accuracy import assert_close
 
 
 @pytest.mark.parametrize("batch", [(), (3,)])
-@pytest.mark.parametrize(("context", "lookback"), [(4, 0), (4, 2), (4, 3), (1, 0), (40, 13)])
+@pytest.mark.parametrize(("context", "lookback"), [(4, 0), (4, 2), (4, 3), (1, 0), (100, 60)])
 def test_chunks_join_to_the_whole(backend, batch, context, lookback):
     options = case((1, 8), context, lookback, bias=random(8), activation="silu")
     del options["x"]

@@ -16,7 +16,10 @@ INLINE void add_taps(Vec *sums, const Signal signal, const Track weight, int t, 
         read_signal(window + ROWS - 1, TAPS, signal, t + tap + ROWS - 1);
         read_rows(weights, TAPS, weight, tap, tap, stop);
         // A tap beyond the last is left out, not taken as zero: it would spread a NaN.
-        EACH(j, TAPS) if (tap + j < stop) EACH(i, ROWS) add_product(sums + i, weights[j], window[i + j]);
+        EACH(j, TAPS) {
+            if (tap + j >= stop) return;
+            EACH(i, ROWS) add_product(sums + i, weights[j], window[i + j]);
+        }
         EACH(i, ROWS - 1) window[i] = window[i + TAPS];
     }
 }

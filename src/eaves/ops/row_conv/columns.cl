@@ -1,4 +1,4 @@
-#include "sequences.cl"
+#include "tracks.cl"
 
 // For kernels whose neighbouring threads take neighbouring channels, VEC each, and walk down the rows in blocks.
 
@@ -36,7 +36,12 @@ INLINE Walk walk_tile(GLOBAL const char *bounds, const Dims cut, const Dims tili
     return walk_from(walk_of(bounds, cut), start, min_i64(start + tiling.at[TILE_ROWS], tiling.at[STOP_ROW]));
 }
 
-// A bit for each of the `count` times from `first` that lies in [low, high). One instruction tests several bits.
+INLINE void add_product(Vec *sum, const Vec a, const Vec b)
+{
+    EACH_LANE(lane) sum->at[lane] = fma(a.at[lane], b.at[lane], sum->at[lane]);
+}
+
+// A bit for each of the `count` times from `first` that lies in [low, high).
 INLINE uint mask_of(const int count, int first, int low, int high)
 {
     const int from = min(max(low - first, 0), count), to = min(max(high - first, from), count);
@@ -44,33 +49,48 @@ INLINE uint mask_of(const int count, int first, int low, int high)
 }
 
 // The rows at the `count` times from `first`. Those outside [low, high) are not read, and count as zeros.
-INLINE void read_rows(Vec *rows, const int count, const Track track, int first, int low, int high)
+INLINE void read_rows(Vec *rows, const int count, Track track, int first, int low, int high)
 {
     const uint mask = mask_of(count, first, low, high);
-    GLOBAL const char *at = track.origin + first * track.step;
-    EACH(i, count) {
-        Raw raw = {{0}};
-        if (mask >> i & 1) raw = read_global(track.type, at, CACHED);
-        rows[i] = unpack_as(track.type, raw);
-        at += track.step;
-    }
+    track = moved(track, first);
+    EACH(i, count) rows[i] = unpack_as(track.type, take(track, mask & 1u << i)), advance(&track);
+}
+
+// Start the ROWS rows from `first` on their way to the cache. Each thread of a line of the cache asks for another row.
+INLINE void prefetch_rows(const Track track, int first, int high)
+{
+#if ARCH
+    const int t = first + thread_id() % ROWS;
+    if (PREFETCH && t >= 0 && t < high) asm volatile("prefetch.global.L2 [%0];" : : "l"((u64)moved(track, t).origin));
+#endif
+}
+
+// Takes the rows at the `count` times from `first`, in turn. Those outside [low, high) are dropped.
+typedef struct {
+    Track track;
+    uint mask;
+    Vec old[ROWS];
+} Writer;
+
+INLINE void open_writer(Writer *writer, const int count, const Track track, int first, int low, int high)
+{
+    writer->track = moved(track, first), writer->mask = mask_of(count, first, low, high);
+    if (BLENDS) read_rows(writer->old, count, track, first, low, high);
+}
+
+INLINE void write_row(Writer *writer, const int i, Vec row, real accumulate)
+{
+    if (BLENDS) add_product(&row, splat(accumulate), writer->old[i]);
+    give(writer->track, pack_as(writer->track.type, row), writer->mask & 1u << i);
+    advance(&writer->track);
 }
 
 INLINE void write_rows(const Vec *rows, const int count, const Track track, int first, int low, int high,
                        real accumulate)
 {
-    const uint mask = mask_of(count, first, low, high);
-    GLOBAL char *at = track.origin + first * track.step;
-    EACH(i, count) {
-        Vec row = rows[i];
-        if (BLENDS && mask >> i & 1) {
-            const Vec old = unpack_as(track.type, read_global(track.type, at, CACHED));
-            EACH_LANE(lane) row.at[lane] += accumulate * old.at[lane];
-        }
-        const Raw raw = pack_as(track.type, row);
-        if (mask >> i & 1) write_global(track.type, at, raw, CACHED);
-        at += track.step;
-    }
+    Writer writer;
+    open_writer(&writer, count, track, first, low, high);
+    EACH(i, count) write_row(&writer, i, rows[i], accumulate);
 }
 
 INLINE void write_padding(const Segment segment, const Track track, real accumulate)
@@ -101,11 +121,6 @@ INLINE void read_signal(Vec *rows, const int count, const Signal signal, int fir
         const int t = first + i;
         if (t < signal.earliest) read_rows(rows + i, 1, signal.state, t, signal.earliest - signal.depth, t + 1);
     }
-}
-
-INLINE void add_product(Vec *sum, const Vec a, const Vec b)
-{
-    EACH_LANE(lane) sum->at[lane] = fma(a.at[lane], b.at[lane], sum->at[lane]);
 }
 
 // Parameters are read once for a whole tile, so they may have any strides. A missing one is zero.

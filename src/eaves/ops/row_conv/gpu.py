@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.copy import copy, copy_of
+from eaves.runtime.dtypes import float32
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
 from eaves.runtime.view import View, ceil_div
 
@@ -22,6 +23,8 @@ IDENTITY, ACTIVATE, SLOPE = range(3)
 
 _GROUP = 128
 _WARP = 32
+_PREFETCH = 1
+_BREAKS = 1
 _REGISTERS = 65536
 """Of one multiprocessor."""
 _LONGEST_TILE = 8192
@@ -36,8 +39,8 @@ class Column(NamedTuple):
     rows: int
     resident: int
     """Groups on one multiprocessor."""
-    waves: int
-    """How many times over the tiles should fill the device."""
+    tile: int = _LONGEST_TILE
+    """The most rows that it reads."""
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
@@ -46,10 +49,10 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     staged = _turned(plan, out, along_time, is_read=accumulate != 0)
     if along_time:
         _along_time(plan, problem, staged, accumulate)
-    elif problem.is_long:
-        _blocks(plan, problem, range(problem.sequences.rows), accumulate, out=staged)
-    else:
+    elif _slides(plan, problem):
         _slide(plan, problem, staged, accumulate)
+    else:
+        _blocks(plan, problem, range(problem.sequences.rows), accumulate, out=staged)
     if staged is not out:
         copy(plan, out, staged)
 
@@ -58,7 +61,7 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
     along_time = _goes_along_time(problem)
     problem, dy = _prepared(plan, problem, along_time), _turned(plan, dy, along_time)
     staged = targets._replace(dx=targets.dx and _turned(plan, targets.dx, along_time, is_read=accumulate != 0))
-    solve = _along_time_backward if along_time else _long_backward if problem.is_long else _short_backward
+    solve = _along_time_backward if along_time else _short_backward if _is_short(problem) else _long_backward
     if partials := solve(plan, problem, dy, staged, accumulate):
         _sum_partials(plan, problem, partials, targets, accumulate)
     if targets.dx and staged.dx and staged.dx is not targets.dx:
@@ -70,8 +73,18 @@ def last_rows(plan: Plan, sequences: Sequences, x: View, state: View | None, kep
     plan.launch(LAST_ROWS, _grid(plan, kept.size), kept=kept, depth=kept.shape[1], width=kept.shape[2], **arguments)
 
 
+def _is_short(problem: Problem) -> bool:
+    """Whether a thread has the registers for all the gradients at once."""
+    return not problem.is_long and problem.context <= 32
+
+
+def _slides(plan: Plan, problem: Problem) -> bool:
+    """Whether it has them for the filter alone. Only NVIDIA's threads are known to have 255."""
+    return _is_short(problem) or (not problem.is_long and plan.target.arch > 0 and plan.real == float32)
+
+
 def _goes_along_time(problem: Problem) -> bool:
-    return runs_along_time(problem.x) and not problem.is_long and problem.x.size > 0
+    return runs_along_time(problem.x) and _is_short(problem) and problem.x.size > 0
 
 
 def _turned(plan: Plan, view: View, along_time: bool, *, is_read: bool = True) -> View:
@@ -86,25 +99,26 @@ def _turned(plan: Plan, view: View, along_time: bool, *, is_read: bool = True) -
 def _prepared(plan: Plan, problem: Problem, along_time: bool) -> Problem:
     """Long filters read their weights again and again, so those too must lie side by side."""
     weight = problem.weight
-    if problem.is_long and runs_along_time(weight):
+    if not _is_short(problem) and runs_along_time(weight):
         weight = copy_of(plan, weight, (0, 1))
     return replace(problem, x=_turned(plan, problem.x, along_time), weight=weight)
 
 
-def choose_column(taps: int, held: int, widest: int, itemsize: int, words: int) -> Column:
+def choose_column(taps: int, held: int, widest: int, itemsize: int, words: int, has_sums: bool) -> Column:
     """For a thread that holds `held` reals, of `words` registers each, for every tap of every channel."""
     per_channel = taps * held * words
-    vec = next(
-        n for n in (8, 4, 2, 1) if n == 1 or (n <= widest and n * per_channel <= (128 if n * itemsize == 4 else 80))
-    )
-    rows = 8 if vec * itemsize == 16 or held > 2 else 16
-    registers = vec * per_channel + rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1) + 32
-    return Column(vec, rows, max(min(_REGISTERS // (_GROUP * registers), 8), 2), 1 if taps > 8 else 4)
+    vec = 4 if widest >= 4 and per_channel <= 20 else 2 if widest >= 2 and per_channel <= 80 else 1
+    # A filter with hardly any halo and no sums streams best in small tiles that follow one another.
+    streams = taps <= 6 and not has_sums
+    vec = min(vec, max(8 // itemsize, 1)) if streams else vec
+    rows = 8 if vec * itemsize >= 8 and not streams else 16
+    registers = vec * per_channel + rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1) + 56
+    return Column(vec, rows, max(_REGISTERS // (_GROUP * registers), 2), 32 if streams else _LONGEST_TILE)
 
 
-def _column(plan: Plan, taps: int, held: int, *views: View | None) -> Column:
+def _column(plan: Plan, taps: int, held: int, *views: View | None, has_sums: bool = False) -> Column:
     given = [view for view in views if view]
-    return choose_column(taps, held, _widest(given), given[0].itemsize, plan.real.itemsize // 4)
+    return choose_column(taps, held, _widest(given), given[0].itemsize, plan.real.itemsize // 4, has_sums)
 
 
 def _widest(views: list[View]) -> int:
@@ -114,9 +128,10 @@ def _widest(views: list[View]) -> int:
 
 def _tile_rows(plan: Plan, column: Column, rows: int, threads: int, halo: int, most_tiles: int | None = None) -> int:
     """For tiles of `threads` threads that also read `halo` rows beyond their own: whole blocks, in whole waves."""
-    slots = plan.target.units * column.resident * _GROUP
-    waves = max(column.waves, ceil_div(ceil_div(rows, _LONGEST_TILE) * threads, slots))
-    tiles = max(min(slots * waves // threads, most_tiles or rows), ceil_div(rows, _LONGEST_TILE), 1)
+    if column.tile < _LONGEST_TILE:
+        return column.tile - halo
+    slots, fewest = plan.target.units * column.resident * _GROUP, ceil_div(rows, _LONGEST_TILE) or 1
+    tiles = max(min(slots * ceil_div(fewest * threads, slots) // threads, most_tiles or rows), fewest)
     return ceil_div(max(ceil_div(rows, tiles), halo, 1) + halo, column.rows) * column.rows - halo
 
 
@@ -137,7 +152,7 @@ def _slide(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
 
 def fuses(problem: Problem) -> bool:
     """Whether one pass for all the gradients pays for its registers."""
-    return problem.silu or problem.context <= 8
+    return problem.silu or problem.context <= 20 or problem.x.itemsize == 4
 
 
 def _short_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
@@ -164,7 +179,9 @@ def _long_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, acc
             pitch = 0 if problem.sequences.starts else problem.sequences.time * width
             dz = scratch.narrow(0, -needed.start, rows).with_axes(dy.shape, (pitch, width, 1))
             _blocks(plan, problem, needed, 0.0, out=dz, dy=dy)
-        if targets.wants_rows:
+        if targets.wants_rows and _slides(plan, problem) and not problem.silu:
+            _slide_backward(plan, problem, dz, targets._replace(dweight=None, dbias=None), own, accumulate)
+        elif targets.wants_rows:
             _blocks(plan, problem.mirrored(dz), own, accumulate, out=targets.dx, head=targets.dstate)
         if targets.wants_sums:
             partials = _slide_backward(plan, linear, dz, sums, own, 0.0, partials, 0.04 if problem.silu else 0.08)
@@ -173,7 +190,7 @@ def _long_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, acc
 
 def stack_taps(context: int) -> int:
     """How many taps of a long filter one thread sums."""
-    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 8))
+    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 6))
 
 
 def _slide_backward(
@@ -187,14 +204,15 @@ def _slide_backward(
     scratch_share: float = 0.08,
 ) -> View | None:
     """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
-    taps = stack_taps(problem.context) if problem.is_long else problem.context
+    is_stacked = targets.wants_sums and not _is_short(problem)
+    taps = stack_taps(problem.context) if is_stacked else problem.context
     stack, width = ceil_div(problem.context, taps), problem.width
     reads_x = targets.wants_sums or problem.silu
     held = reads_x + targets.wants_sums + targets.wants_rows + (targets.wants_rows or problem.silu)
     x, state = (problem.x, problem.state) if reads_x else (None, None)
-    column = _column(plan, taps, held, dy, x, state, targets.dx, targets.dstate)
+    column = _column(plan, taps, held, dy, x, state, targets.dx, targets.dstate, has_sums=targets.wants_sums)
     vectors = width // column.vec
-    across = min(vectors, _WARP) if problem.is_long else vectors
+    across = min(vectors, _WARP) if is_stacked else vectors
     threads = ceil_div(vectors, across) * across * stack
 
     most_tiles = None
@@ -205,7 +223,7 @@ def _slide_backward(
         tile_rows = max(tile_rows, ceil_div(len(rows), earlier.shape[0]))
     tiles = ceil_div(len(rows), tile_rows) or 1
     partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
-    constants = {"VEC": column.vec, "ROWS": column.rows, "TAPS": taps, "STACKED": problem.is_long}
+    constants = {"VEC": column.vec, "ROWS": column.rows, "TAPS": taps, "STACKED": is_stacked}
     plan.launch(
         SLIDE_BACKWARD,
         _grid(plan, tiles * threads, column.resident),
@@ -220,9 +238,9 @@ def _slide_backward(
     return partials
 
 
-def choose_block(words: int) -> tuple[int, int, int, int]:
-    """The rows and the taps of a block, the tiles in a stack, and the resident groups."""
-    return 32 // words, 16 // words, 4, 4
+def choose_block(widest: int, words: int) -> tuple[int, int, int, int]:
+    """The channels, the rows and the taps of a block, and the resident groups."""
+    return 1, 32 // words, 16 // words, 4
 
 
 def _blocks(
@@ -235,14 +253,16 @@ def _blocks(
     head: View | None = None,
     dy: View | None = None,
 ) -> None:
-    block_rows, taps, stack, resident = choose_block(plan.real.itemsize // 4)
-    across = min(problem.width, _WARP)
+    widest = _widest([view for view in (problem.x, problem.state, problem.weight, out, head, dy) if view])
+    vec, block_rows, taps, resident = choose_block(widest, plan.real.itemsize // 4)
+    across, stack = min(problem.width // vec, _WARP), 4
     bands = ceil_div(len(rows), block_rows * stack) or 1
     run = _LONGEST_RUN // 2 if problem.context > _LONGEST_RUN else 0
     constants = {
+        "VEC": vec,
         "ROWS": block_rows,
         "TAPS": taps,
-        "RUN": run,
+        "RUN": run, "PREFETCH": 0,
         "FINISH": SLOPE if dy else ACTIVATE if problem.silu else IDENTITY,
         "STATE": problem.state is not None,
         "HEAD": head is not None,
@@ -250,7 +270,7 @@ def _blocks(
     }
     plan.launch(
         BLOCKS,
-        _grid(plan, bands * ceil_div(problem.width, across) * stack * across, resident - (run > 0)),
+        _grid(plan, bands * ceil_div(problem.width // vec, across) * stack * across, resident - (run > 0)),
         constants,
         **_inputs(problem, dy=dy, out=out, head=head),
         tiling=(rows.start, rows.stop, block_rows, problem.width, across, stack),
@@ -260,27 +280,28 @@ def _blocks(
     )
 
 
-def choose_steps(taps: int, vec: int, is_backward: bool) -> tuple[int, int, int]:
-    """The times that a thread takes in a round, its rounds, and the resident groups."""
+def choose_runs(taps: int, vec: int, is_backward: bool) -> tuple[int, int, int, int]:
+    """The times in a run, the runs in a round, the runs in a tile for each thread, and the resident groups."""
     step = max(vec, 4 if taps <= 8 else 8)
-    return step, 16 if is_backward or taps > 8 else 4, 1
+    return step, 2 if taps <= 8 else 1, 32 if is_backward else 16, 4 if taps <= 8 else 2
 
 
 def _along_time_geometry(
     plan: Plan, problem: Problem, is_backward: bool, *others: View | None
 ) -> tuple[Grid, dict[str, int], dict[str, int]]:
     vec = _widest([view.permute((0, 2, 1)) for view in (problem.x, *others) if view])
-    step, rounds, resident = choose_steps(problem.context, vec, is_backward)
+    step, items, runs, resident = choose_runs(problem.context, vec, is_backward)
     rows, group = problem.sequences.rows, min(_GROUP, plan.target.max_threads)
-    if is_backward and not plan.target.arch:
-        group = min(group, 32)  # Without shuffles, each sum of each thread goes through local memory.
-    team = group if rows >= 4 * group * step else 8
-    # Fewer rounds where that is needed to fill the device.
-    rounds = max(min(rounds, problem.x.size // (step * 2048 * plan.target.units)), 4 if is_backward else 1)
-    tiles = ceil_div(rows, team * step * rounds)
+    if not plan.target.arch:
+        group, items = min(group, _WARP), 1  # Without shuffles, each sum of each thread goes through local memory.
+    team = _WARP if rows >= problem.sequences.count * _WARP * step // 2 else 4
+    # Shorter tiles where that is needed to fill the device.
+    runs = max(min(runs, problem.x.size // (step * 1024 * plan.target.units)), 4 if is_backward else 1)
+    tiles = ceil_div(rows, team * step * runs)
     grid = Grid(ceil_div(tiles * problem.width * team, group), group, resident=resident)
-    constants = {"VEC": vec, "STEP": step, "TEAM": team, "TAPS": problem.context, "LOOKBACK": problem.lookback}
-    return grid, constants, {"rows": rows, "width": problem.width, "tiles": tiles, "rounds": rounds}
+    constants = {"VEC": vec, "STEP": step, "ITEMS": items, "TEAM": team}
+    constants |= {"TAPS": problem.context, "LOOKBACK": problem.lookback}
+    return grid, constants, {"rows": rows, "width": problem.width, "tiles": tiles, "tile_rows": team * step * runs}
 
 
 def _along_time(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
@@ -333,7 +354,7 @@ def _grid(plan: Plan, threads: int, resident: int = 1) -> Grid:
 
 
 def _flags(problem: Problem, accumulate: float, targets: Targets | None = None) -> dict[str, int]:
-    flags = {"SILU": problem.silu, "STATE": problem.state is not None, "BLENDS": accumulate != 0}
+    flags = {"BREAKS": _BREAKS, "PREFETCH": _PREFETCH, "SILU": problem.silu, "STATE": problem.state is not None, "BLENDS": accumulate != 0}
     return {**flags, **({"ROW_GRADIENTS": targets.wants_rows, "SUMS": targets.wants_sums} if targets else {})}
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from eaves.runtime.view import View
 
-LONGEST_SHORT_CONTEXT = 32
-"""GPU kernels are compiled for each context up to this one, and hold its taps in registers."""
+LONGEST_SHORT_CONTEXT = 96
+"""GPU kernels may be compiled for each context up to this one, and hold its taps in registers."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Problem:
     state: View | None = None
     silu: bool = False
     is_long: bool = False
+    """Whether the context depends on the data, and so must not be compiled in."""
     skipped_taps: int = 0
     """How many of the caller's first taps are left out of `weight`."""
 

@@ -100,33 +100,3 @@ INLINE bool next_segment(Walk *walk, Segment *segment)
 }
 
 #define EACH_SEGMENT(segment, walk) for (Segment segment; next_segment(&walk, &segment);)
-
-// A strided run of elements, of any type.
-typedef struct {
-    GLOBAL char *origin;
-    i64 step;  // In bytes.
-    int type;
-} Track;
-
-INLINE Track track_at(const int type, GLOBAL const void *p, const Dims strides, i64 sequence, i64 row, i64 channel)
-{
-    const i64 offset = sequence * strides.at[BY_SEQUENCE] + row * strides.at[BY_ROW] + channel * strides.at[BY_CHANNEL];
-    const Track track = {(GLOBAL char *)p + offset * BYTES_OF(type), strides.at[BY_ROW] * BYTES_OF(type), type};
-    return track;
-}
-
-// One channel of the array `p`, whose strides are `p_strides`, indexed by the segment's times.
-#define track_of(p, segment, channel) track_at(TYPE_OF(p), p, p##_strides, segment.sequence, segment.row, channel)
-
-// The same for a state, whose `depth` rows lie just before the sequence.
-#define state_track_of(p, segment, depth, channel) \
-    track_at(TYPE_OF(p), p, p##_strides, segment.sequence, (depth) - segment.earliest, channel)
-
-// A parameter of shape (context, width) or (width), given the strides of an array of rows.
-#define parameter_at(p, tap, channel) (p + (tap) * p##_strides.at[BY_ROW] + (channel) * p##_strides.at[BY_CHANNEL])
-
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
-#define ONE_BY_ONE _Pragma("unroll 1")
-
-// `p` is not read unless it counts.
-#define store_blended(p, value) store(p, accumulate == 0 ? (value) : (value) + accumulate * load(p))

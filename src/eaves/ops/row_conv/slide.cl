@@ -14,6 +14,10 @@ INLINE Vec feed(Vec *sums, const Vec row, const Vec *weights, const bool mirrore
     return sums[TAPS - 1];
 }
 
+// The branch keeps the compiler from mixing the rows' multiply-adds. In order, they share an operand, and the
+// register banks can supply the other two in one cycle.
+#define EACH_ROW(i, t, stop, feeds) EACH(i, ROWS) if (BREAKS && (feeds) && t + i >= stop) break; else
+
 KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL const weight_t *weight,
              GLOBAL const bias_t *bias, GLOBAL out_t *RESTRICT out, GLOBAL const char *bounds, Dims x_strides,
              Dims state_strides, Dims weight_strides, Dims bias_strides, Dims out_strides, Dims cut, Dims tiling,
@@ -37,11 +41,14 @@ KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
         ONE_BY_ONE for (int t = STATE ? -lookback : signal.low; t < stop; t += ROWS) {
             Vec rows[ROWS];
             read_signal(rows, ROWS, signal, t);
-            EACH(i, ROWS) {
-                rows[i] = feed(sums, rows[i], weights, false, seed);
-                if (SILU) EACH_LANE(lane) rows[i].at[lane] = silu(rows[i].at[lane]);
+            prefetch_rows(signal.rows, t + PREFETCH * ROWS, signal.high);
+            Writer writer;
+            open_writer(&writer, ROWS, result, t - lookahead, 0, segment.live);
+            EACH_ROW(i, t, stop, true) {
+                Vec y = feed(sums, rows[i], weights, false, seed);
+                if (SILU) EACH_LANE(lane) y.at[lane] = silu(y.at[lane]);
+                write_row(&writer, i, y, accumulate);
             }
-            write_rows(rows, ROWS, result, t - lookahead, 0, segment.live, accumulate);
         }
         write_padding(segment, result, accumulate);
     }
@@ -51,15 +58,12 @@ KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
 #define RUN 256
 
 // Add a thread's sums to its own partial results, and start them afresh.
-INLINE void bank(Vec *sums, GLOBAL real *partials, i64 width, bool resumes)
+INLINE void bank(Vec *sums, Track partials, bool resumes)
 {
-    EACH(tap, TAPS + 1) {
-        const int type = REAL_IS_DOUBLE ? F64 : F32;
-        if (resumes) add_product(sums + tap, splat(1), unpack_as(type, read_global(type, partials, CACHED)));
-        write_global(type, partials, pack_as(type, sums[tap]), CACHED);
-        sums[tap] = splat(0);
-        partials += width;
-    }
+    Track old = partials;
+    EACH(tap, TAPS + 1) add_product(sums + tap, splat(1), unpack_as(old.type, take(old, resumes))), advance(&old);
+    EACH(tap, TAPS + 1) give(partials, pack_as(partials.type, sums[tap]), true), advance(&partials);
+    EACH(tap, TAPS + 1) sums[tap] = splat(0);
 }
 
 // Any of the gradients, in one pass. A window of x gives the activation's slope and the weights' gradient, and
@@ -79,6 +83,7 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
     if (SILU) read_parameter(seed, bias, 0, place.channel);
     EACH(tap, TAPS + 1) sums[tap] = splat(0);
     partials += (place.band * tiling.at[STACK] + place.level) * (TAPS + 1) * tiling.at[WIDTH] + place.channel;
+    const Track own_sums = {(GLOBAL char *)partials, tiling.at[WIDTH] * (int)sizeof(real), REAL_IS_DOUBLE ? F64 : F32};
     int terms = 0;
 
     Walk walk = walk_tile(bounds, cut, tiling, place.band);
@@ -92,6 +97,7 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
                                         state_track_of(state, segment, lookback, place.channel), lookback,
                                         halo ? halo : behind, halo ? halo : ahead);
         const Track gradient = track_of(dy, segment, place.channel), result = track_of(dx, segment, place.channel);
+        const Track before = state_track_of(dstate, segment, lookback, place.channel);
         const int written = dx ? segment.live : 0;
 
         Vec window[TAPS - 1 + ROWS], pending[TAPS];
@@ -101,8 +107,13 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
             Vec rows[ROWS];
             read_rows(rows, ROWS, gradient, t, low, high);
             if (SUMS || SILU) read_signal(window + TAPS - 1, ROWS, signal, t + ahead);
+            prefetch_rows(gradient, t + PREFETCH * ROWS, high);
+            if (SUMS || SILU) prefetch_rows(signal.rows, t + ahead + PREFETCH * ROWS, signal.high);
             const uint given = mask_of(ROWS, t, low, high), own = mask_of(ROWS, t, 0, segment.live);
-            EACH(i, ROWS) {
+            Writer writer, head;
+            if (ROW_GRADIENTS) open_writer(&writer, ROWS, result, t - behind, 0, written);
+            if (STATE && ROW_GRADIENTS) open_writer(&head, ROWS, before, t - behind, has_head ? -behind : 0, 0);
+            EACH_ROW(i, t, stop, ROW_GRADIENTS) {
                 if (SILU) {
                     Vec z = seed;
                     EACH(tap, TAPS) add_product(&z, weights[tap], window[i + tap]);
@@ -113,16 +124,16 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
                     EACH(tap, TAPS) add_product(sums + tap, dz, window[i + tap]);
                     add_product(sums + TAPS, dz, splat(1));
                 }
-                if (ROW_GRADIENTS) rows[i] = feed(pending, rows[i], weights, true, splat(0));
+                if (ROW_GRADIENTS) {
+                    const Vec row = feed(pending, rows[i], weights, true, splat(0));
+                    write_row(&writer, i, row, accumulate);
+                    if (STATE) write_row(&head, i, row, accumulate);
+                }
             }
             if (SUMS || SILU) EACH(i, TAPS - 1) window[i] = window[i + ROWS];
-            if (ROW_GRADIENTS) write_rows(rows, ROWS, result, t - behind, 0, written, accumulate);
-            if (has_head && t < behind)
-                write_rows(rows, ROWS, state_track_of(dstate, segment, lookback, place.channel), t - behind, -behind, 0,
-                           accumulate);
-            if (SUMS && (terms += ROWS) >= RUN) bank(sums, partials, tiling.at[WIDTH], resumes), resumes = 1, terms = 0;
+            if (SUMS && (terms += ROWS) >= RUN) bank(sums, own_sums, resumes), resumes = 1, terms = 0;
         }
         if (ROW_GRADIENTS && dx) write_padding(segment, result, accumulate);
     }
-    if (SUMS) bank(sums, partials, tiling.at[WIDTH], resumes);
+    if (SUMS) bank(sums, own_sums, resumes);
 }

@@ -1,4 +1,4 @@
-#include "sequences.cl"
+#include "tracks.cl"
 
 // The gradients of weight and bias, from `partials` of shape (tiles, stack, taps + 1, width), in a fixed order.
 // The first `skipped` of the `context` taps reach no row, nor do those after the next `kept`.
