@@ -101,3 +101,19 @@ class SyncBatchNorm(FusingBatchNorm, nn.SyncBatchNorm):
         if type(converted) is nn.SyncBatchNorm:
             converted.__class__ = cls
         return converted
+
+
+def _admit_to_data_parallel() -> None:
+    """DistributedDataParallel refuses each `nn.SyncBatchNorm` on a CPU, where PyTorch's cannot run. Ours can."""
+    parallel = nn.parallel.DistributedDataParallel
+    refuse = parallel._passing_sync_batchnorm_handle
+
+    def refuse_others(self: Any, module: nn.Module) -> None:
+        if any(isinstance(each, nn.SyncBatchNorm) and not isinstance(each, SyncBatchNorm) for each in module.modules()):
+            refuse(self, module)
+
+    parallel._passing_sync_batchnorm_handle = refuse_others  # type: ignore[method-assign]
+
+
+if hasattr(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"):
+    _admit_to_data_parallel()
