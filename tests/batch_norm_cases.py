@@ -4,12 +4,23 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from backends import float32, float64, random
+import pytest
+from backends import LAYOUTS, float32, float64, random
 
 import eaves
 from eaves.ops.batch_norm import reference
 from eaves.runtime.accuracy import assert_close
 from eaves.runtime.dtypes import native
+
+channels_last = LAYOUTS["channels_last"]
+
+
+def on(*backends):
+    return pytest.mark.parametrize("backend", backends, indirect=True)
+
+
+NATIVE = on("numpy", "torch", "cuda", "cupy")
+"""For tests that need many variants of the kernels. An OpenCL driver for CPUs takes over a second to compile each."""
 
 
 @dataclass

@@ -56,7 +56,7 @@ def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | No
     gathers = tallies is None and (step.is_coupled or step.has_parameter_gradients or message is not None)
     if gathers and walk.is_whole and message is None:
         return walk.launch(WHOLE, None, channels)
-    pooled = Tallies.empty(plan, 1, problem.channels, is_backward=True) if step.is_coupled else message
+    pooled = Tallies.single(plan, problem.channels, is_backward=True) if step.is_coupled else message
     if gathers or tallies:
         _settle(plan, problem, walk.gather(saved) if gathers else tallies, pooled, channels)
     if step.is_coupled or not gathers:

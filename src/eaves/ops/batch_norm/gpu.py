@@ -3,8 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from eaves.ops.batch_norm.gpu_walk import GATHER, Vectors, Walk, apply_walk, gather_walk, vectorize, whole_walk
-from eaves.ops.batch_norm.problem import ACTIVATIONS, Backward, Forward, Problem, Tallies
+from eaves.ops.batch_norm.gpu_walk import (
+    GATHER,
+    Vectors,
+    Walk,
+    apply_walk,
+    board_bytes,
+    gather_walk,
+    vectorize,
+    whole_walk,
+)
+from eaves.ops.batch_norm.problem import ACTIVATIONS, STATISTICS, Backward, Forward, Problem, Tallies
+from eaves.runtime.dtypes import int32, int64
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
 from eaves.runtime.view import View, ceil_div, contiguous_strides
 
@@ -13,10 +23,7 @@ FORWARD, BACKWARD, POOL, PACK_MASK = (
 )
 
 _GROUP = 256
-_BYTES_IN_FLIGHT = 128
-"""For each thread."""
-_STORES = 0
-_LAST_READS = 1
+_MOST_32_BIT_OFFSET = 1 << 30
 _MERGES_IN_PLACE = 4 << 20
 
 _NO_STEP = Forward(None, None, None, None, True, None, None, 0.0, 0.0)
@@ -78,7 +85,7 @@ def _widest(problem: Problem) -> int:
 
 def _vectorize_forward(plan: Plan, problem: Problem) -> tuple[Vectors, bool]:
     """Also whether the mask takes a launch of its own. A thread, or two that can shuffle, must fill each byte."""
-    if problem.mask is not None:
+    if problem.mask is not None and problem.x.itemsize < 8:
         vectors = vectorize(problem, 8)
         if vectors.vec == 8 and not vectors.is_ragged:
             return replace(vectors, vec=4) if plan.target.arch and problem.x.itemsize > 2 else vectors, False
@@ -88,16 +95,26 @@ def _vectorize_forward(plan: Plan, problem: Problem) -> tuple[Vectors, bool]:
 def _is_worth_pooling(walk: Walk, tallies: Tallies) -> bool:
     """Else each group of the second pass merges the tallies for itself."""
     merged_bytes = walk.grid.groups * walk.columns * (tallies.sources - 1) * 16
-    return not walk.can_merge(tallies.sources) or merged_bytes > _MERGES_IN_PLACE
+    # The groups of planes add counts as reals, which would round those of many ranks.
+    rounds_counts = walk.vectors.problem.has_planes and tallies.sources > 1 and _has_wide_counts(tallies)
+    return not walk.can_merge(tallies.sources) or merged_bytes > _MERGES_IN_PLACE or rounds_counts
+
+
+def _has_wide_counts(tallies: Tallies | None) -> bool:
+    return tallies is not None and tallies.counts is not None and tallies.counts.dtype == int64
 
 
 def _tallies(plan: Plan, walk: Walk, problem: Problem) -> Tallies | None:
-    stays_in_group = walk.phase != GATHER and walk.cluster == 1 and not walk.rounds
-    return None if stays_in_group else Tallies.empty(plan, walk.sources, problem.channels, problem.is_backward)
+    if walk.phase != GATHER and walk.cluster == 1 and not walk.rounds:
+        return None
+    sums = plan.empty((walk.sources, 2 if problem.is_backward else 3, problem.channels), plan.real)
+    if problem.is_backward:
+        return Tallies(sums)
+    return Tallies(sums, plan.empty((walk.sources, problem.channels), int64 if _is_huge(walk) else int32))
 
 
 def _one_each(plan: Plan, problem: Problem) -> Tallies:
-    return Tallies.empty(plan, 1, problem.channels, problem.is_backward)
+    return Tallies.single(plan, problem.channels, problem.is_backward)
 
 
 def _forward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Forward, counts_batch: bool = False) -> None:
@@ -109,7 +126,7 @@ def _forward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Forward, cou
     plan.launch(
         FORWARD,
         walk.grid,
-        _constants(walk, problem),
+        _constants(walk, problem, tallies),
         **_arguments(walk, problem, tallies, ("x", "residual", "out")),
         weight=step.weight,
         bias=step.bias,
@@ -131,7 +148,7 @@ def _backward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Backward) -
     plan.launch(
         BACKWARD,
         walk.grid,
-        _constants(walk, problem) | {"COUPLED": step.is_coupled},
+        _constants(walk, problem, tallies) | {"COUPLED": step.is_coupled},
         **arguments | ({"dx_strides": dresidual.strides} if dresidual else {}),
         dresidual=dresidual,
         saved=step.saved,
@@ -144,16 +161,17 @@ def _pool(
     plan: Plan, tallies: Tallies, pooled: Tallies | None, step: Backward | None = None, batches: View | None = None
 ) -> Tallies | None:
     threads, channels = min(_GROUP, plan.target.max_threads), tallies.sums.shape[2]
-    columns = min(channels, 4 if tallies.sources > threads else 8 if tallies.sources > 16 else 32)
+    columns = min(channels, 4 if tallies.sources > threads else 8 if tallies.sources > 64 else 32)
+    board = board_bytes(threads, 1, plan.real, step is not None)
     plan.launch(
         POOL,
-        Grid(ceil_div(channels, columns), threads, early=True),
-        {"BACKWARD": step is not None},
+        Grid(ceil_div(channels, columns), threads, shared_bytes=board, early=True),
+        {"BACKWARD": step is not None, "WIDE_INDICES": True, "WIDE_COUNTS": True},
         **_table(tallies, channels),
         pooled=pooled and pooled.sums,
         pooled_counts=pooled and pooled.counts,
         pooled_table=_table(pooled, channels)["table"],
-        columns=columns,
+        across=columns,
         batches=batches,
         saved=step and step.saved,
         dweight=step and step.dweight,
@@ -162,25 +180,39 @@ def _pool(
     return pooled
 
 
-def _constants(walk: Walk, problem: Problem) -> dict[str, int]:
+def _constants(walk: Walk, problem: Problem, tallies: Tallies | None) -> dict[str, int]:
     vectors, is_padded = walk.vectors, problem.lengths is not None
-    vector_bytes = vectors.vec * max(view.itemsize for view in problem.tensors.values())
     return {
         "PHASE": walk.phase,
         "COOPERATIVE": walk.rounds > 0,
         "BACKWARD": problem.is_backward,
         "PLANES": problem.has_planes,
         "VEC": vectors.vec,
-        "ITEMS": _BYTES_IN_FLIGHT // max(vector_bytes, 16),
+        "ITEMS": walk.items,
         "STACKED": problem.x.shape[0] > 1 or problem.has_planes or is_padded,
+        "WIDE_INDICES": _is_huge(walk),
+        "WIDE_COUNTS": _has_wide_counts(tallies),
         "RAGGED": vectors.is_ragged,
         "PADDED": is_padded,
         "ACTIVATION": ACTIVATIONS.index(problem.activation),
         "RESIDUAL": "residual" in problem.tensors,
         "MASKED": problem.mask is not None,
-        "STORES": _STORES,
-        "LAST_READS": _LAST_READS,
+        "BOARD_BYTES": walk.board_bytes,
     }
+
+
+def _is_huge(walk: Walk) -> bool:
+    problem = walk.vectors.problem
+    reaches = (
+        *map(_reach, problem.tensors.values()),
+        STATISTICS * walk.sources * problem.x.shape[1] * walk.vectors.lanes,
+    )
+    return max(reaches) > _MOST_32_BIT_OFFSET
+
+
+def _reach(view: View) -> int:
+    """No index or offset in a view is larger than this, but for the few steps that a walk may pass its end by."""
+    return max(view.size, sum((n - 1) * abs(stride) for n, stride in zip(view.shape, view.strides, strict=True)))
 
 
 def _arguments(walk: Walk, problem: Problem, tallies: Tallies | None, names: tuple[str, ...]) -> dict[str, Argument]:
@@ -194,7 +226,7 @@ def _arguments(walk: Walk, problem: Problem, tallies: Tallies | None, names: tup
 
 def _table(tallies: Tallies | None, channels: int) -> dict[str, Argument]:
     if tallies is None:
-        return {"tallies": None, "counts": None, "table": (0, channels)}
+        return {"sums": None, "counts": None, "table": (0, channels)}
     count_strides = tallies.counts.strides if tallies.counts else ()
     table = tallies.sources, channels, tallies.sums.strides[0], *count_strides
-    return {"tallies": tallies.sums, "counts": tallies.counts, "table": table}
+    return {"sums": tallies.sums, "counts": tallies.counts, "table": table}

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from eaves.ops.batch_norm.problem import Problem
+from eaves.runtime.dtypes import DType, compute_type
 from eaves.runtime.plan import Grid, Target
 from eaves.runtime.view import ceil_div, next_power_of_two
 
@@ -11,30 +12,32 @@ WHOLE, GATHER, APPLY = range(3)
 
 _GROUP = 256
 _COOPERATIVE_GROUP = 512
-_RESIDENT = 2
 _SHORTEST_PLANE = 32
+
+# Wide tiles suit the memory, and narrow ones leave each group fewer tallies to merge.
 _TILE_BYTES = 512
 _COOPERATIVE_TILE_BYTES = 256
+_NARROW_TILE_BYTES = 128
 
 _MOST_STEPS = 512
 """A thread adds up no more than this in the compute type."""
 _FEW_STEPS = 16
 """Too few to be worth cutting a tile into parts."""
-_APPLY_STEPS = 16
-_GATHER_WAVES = 1
-_MOST_SOURCES = 24
+_APPLY_STEPS = 8
+_MOST_SOURCES = 40
 """For one thread to merge. Past that, a launch of its own merges them once for all groups."""
 
-# Shared memory for x and dy between the passes. What it leaves of the first-level cache holds the loads in flight.
-_COOPERATIVE_SHELVES = 176 << 10
-_CLUSTER_SHELVES = 80 << 10
-_GROUP_SHELVES = 32 << 10
-_TALLY_BYTES = 32
-# How many bytes a group or a cooperative round may read twice, and expect the second read from the chip.
+# Shared memory, mostly to hold x and dy between the passes. Loads in flight need what it leaves of the L1 cache.
+_COOPERATIVE_SHARED = 195 << 10
+_CLUSTER_SHARED = 64 << 10
+_GROUP_SHARED = 40 << 10
+
+# How much a group, a group in a cluster, or a cooperative round (in L2 caches) may read, to find it on the chip again.
 _GROUP_BYTES = 128 << 10
 _CLUSTER_GROUP_BYTES = 256 << 10
-_ROUND_CACHES = 0.9
-_COOPERATIVE_CACHES = 100.0
+_ROUND_CACHES = 0.65
+_COOPERATIVE_CACHES = 2.5
+"""On a larger x, two launches that each take their own best geometry are faster, unless rows are single tiles."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,18 @@ class Walk:
     cluster: int = 1
     rounds: int = 0
     """For a cooperative launch, in how many turns it takes the tiles."""
-    shelf_bytes: int = 0
+    most_shared_bytes: int = 0
+
+    @property
+    def board_bytes(self) -> int:
+        problem = self.vectors.problem
+        real = compute_type(problem.x.dtype)
+        return board_bytes(self.threads, self.columns // self.across, real, problem.is_backward)
+
+    @property
+    def shared_bytes(self) -> int:
+        """What the board leaves is for the shelves."""
+        return max(self.most_shared_bytes, self.board_bytes)
 
     @property
     def tiles(self) -> int:
@@ -144,31 +158,58 @@ class Walk:
         return self.parts * self.vectors.copies
 
     @property
+    def is_light(self) -> bool:
+        """Whether more groups with fewer loads each are faster: where finding the lanes is much of the work."""
+        return self.vectors.is_ragged and not self.rounds
+
+    @property
+    def resident(self) -> int:
+        """How many groups a multiprocessor should hold. Few channels to a thread take few registers."""
+        if self.rounds:
+            return 1
+        return 4 if self.is_light else 3 if self.vectors.problem.has_planes else 2
+
+    @property
+    def items(self) -> int:
+        """How many loads a thread has in flight."""
+        return 4 if self.is_light or self.vectors.vec * self.vectors.problem.x.itemsize > 16 else 8
+
+    @property
     def grid(self) -> Grid:
         return Grid(
             self.tiles_at_once * self.parts,
             self.threads,
             self.cluster,
-            resident=1 if self.rounds else _RESIDENT,
-            shared_bytes=self.shelf_bytes,
+            resident=self.resident,
+            shared_bytes=self.shared_bytes,
             early=self.phase == APPLY,
             cooperative=self.rounds > 0,
         )
 
     def can_merge(self, sources: int) -> bool:
-        return sources <= _MOST_SOURCES * (self.threads // self.columns)
+        each = 1 if self.vectors.problem.has_planes else _MOST_SOURCES
+        return sources <= each * (self.threads // self.columns)
 
     def arguments(self) -> dict[str, tuple[int, ...]]:
         vectors, steps, rows = self.vectors, self.steps, self.rows
-        held = min(steps, self.shelf_bytes // (self.threads * vectors.step_bytes))
+        held = min(steps, (self.shared_bytes - self.board_bytes) // (self.threads * vectors.step_bytes))
         # Groups that all run at once take turns along memory, so that it is read in order. Others take a stretch each.
-        strides = (steps * rows, rows) if self.phase == APPLY else (rows, self.parts * rows)
-        inverse = (2**64 - 1) // vectors.span
+        part_stride, step_stride = (steps * rows, rows) if self.phase == APPLY else (rows, self.parts * rows)
+        # Groups with neighbouring numbers read neighbouring memory.
+        neighbours = self.parts if vectors.problem.has_planes else self.tiles_at_once
+        divisors = neighbours, self.tiles // vectors.problem.x.shape[1], self.across, step_stride, vectors.span
         return {
             "shape": (*vectors.problem.x.shape, vectors.lanes, vectors.repeat),
-            "tiling": (self.tiles, self.tiles_at_once, self.parts, self.across, vectors.span, _signed(inverse)),
-            "pace": (steps, held, *strides),
+            "pace": (self.tiles, self.tiles_at_once, self.parts, part_stride, steps, held),
+            "divisors": divisors,
+            "inverses": tuple(_signed((2**64 - 1) // divisor) for divisor in divisors),
         }
+
+
+def board_bytes(threads: int, own: int, real: DType, is_backward: bool) -> int:
+    """The shared memory that desk.cl takes, for threads that have `own` channels each."""
+    fields = max(own * (2 if is_backward else 3), 3)
+    return ceil_div(8 * threads + fields * (threads + 32 // own) * real.itemsize, 128) * 128
 
 
 def whole_walk(vectors: Vectors, target: Target, *, needs_order: bool) -> Walk | None:
@@ -177,25 +218,26 @@ def whole_walk(vectors: Vectors, target: Target, *, needs_order: bool) -> Walk |
     if vectors.copies == 1 and not needs_order:
         fills_device = single.tiles >= target.units
         if single.steps <= _FEW_STEPS or (fills_device and single.tile_bytes <= _GROUP_BYTES):
-            return replace(single, shelf_bytes=_shelves(_GROUP_SHELVES, single, target))
-        cluster = min(next_power_of_two(ceil_div(single.tile_bytes, _CLUSTER_SHELVES)), target.max_cluster)
+            return replace(single, most_shared_bytes=_shared(_GROUP_SHARED, target))
+        cluster = min(next_power_of_two(ceil_div(single.tile_bytes, _CLUSTER_SHARED)), target.max_cluster)
         fits = single.tile_bytes <= cluster * _CLUSTER_GROUP_BYTES and single.tiles * cluster >= target.units
         if vectors.problem.has_planes and cluster > 1 and fits:
-            return replace(
-                single, parts=cluster, cluster=cluster, shelf_bytes=_shelves(_CLUSTER_SHELVES, single, target)
-            )
+            return replace(single, parts=cluster, cluster=cluster, most_shared_bytes=_shared(_CLUSTER_SHARED, target))
     return _cooperative_walk(vectors, target) if target.backend == "cuda" else None
 
 
 def _cooperative_walk(vectors: Vectors, target: Target) -> Walk | None:
-    walk = _tiled(vectors, WHOLE, _COOPERATIVE_GROUP, _COOPERATIVE_TILE_BYTES)
-    on_chip = int(_ROUND_CACHES * target.cache_bytes)
-    rounds = ceil_div(walk.tiles, target.units)
-    if vectors.problem.has_planes and walk.tile_bytes <= on_chip:
+    problem = vectors.problem
+    caches = problem.x.nbytes / target.cache_bytes
+    # A narrow tile's share of the mask would be a small part of a sector.
+    tile_bytes = _NARROW_TILE_BYTES if caches <= 1 and problem.mask is None else _COOPERATIVE_TILE_BYTES
+    walk = _tiled(vectors, WHOLE, _COOPERATIVE_GROUP, tile_bytes)
+    on_chip, rounds = int(_ROUND_CACHES * target.cache_bytes), ceil_div(walk.tiles, target.units)
+    if problem.has_planes and walk.tile_bytes <= on_chip:
         rounds = max(rounds, ceil_div(walk.tiles, on_chip // walk.tile_bytes))
-    elif walk.tiles * walk.tile_bytes > _COOPERATIVE_CACHES * target.cache_bytes:
+    elif caches > _COOPERATIVE_CACHES and walk.columns < problem.x.shape[3]:
         return None
-    walk = replace(walk, rounds=rounds, shelf_bytes=_shelves(_COOPERATIVE_SHELVES, walk, target))
+    walk = replace(walk, rounds=rounds, most_shared_bytes=_shared(_COOPERATIVE_SHARED, target))
     walk = replace(walk, parts=max(min(target.units // walk.tiles_at_once, walk.tile_steps // 2), 1))
     fills_device = rounds == 1 or walk.tiles * walk.parts >= 0.85 * rounds * target.units
     return walk if fills_device and walk.steps <= _MOST_STEPS and walk.can_merge(walk.sources) else None
@@ -204,7 +246,7 @@ def _cooperative_walk(vectors: Vectors, target: Target) -> Walk | None:
 def gather_walk(vectors: Vectors, target: Target) -> Walk:
     """Few parts, so that there is little to merge: about as many groups as the device runs at once."""
     walk = _tiled(vectors, GATHER, min(_GROUP, target.max_threads), _TILE_BYTES)
-    room = _GATHER_WAVES * _RESIDENT * target.units
+    room = walk.resident * target.units
     fewest = max(ceil_div(walk.tile_steps, _MOST_STEPS), 1)
     waves = ceil_div(fewest * walk.tiles, room)
     return replace(walk, parts=max(min(waves * room // walk.tiles, walk.tile_steps // 4), fewest))
@@ -213,22 +255,25 @@ def gather_walk(vectors: Vectors, target: Target) -> Walk:
 def apply_walk(vectors: Vectors, target: Target) -> Walk:
     """Many small parts, so that all multiprocessors finish together."""
     walk = _tiled(vectors, APPLY, min(_GROUP, target.max_threads), _TILE_BYTES)
-    steps = min(max(walk.tiles * walk.tile_steps // (_RESIDENT * target.units), 4), _APPLY_STEPS)
+    steps = min(max(walk.tiles * walk.tile_steps // (walk.resident * target.units), 4), _APPLY_STEPS)
     return replace(walk, parts=max(ceil_div(walk.tile_steps, steps), 1))
 
 
 def _tiled(vectors: Vectors, phase: int, threads: int, tile_bytes: int) -> Walk:
     """Cut the width into tiles that are as even as can be, and have no more columns than the group has threads."""
     x = vectors.problem.x
-    width = 1 if vectors.problem.has_planes else x.shape[3] // vectors.vec
-    widest = min(tile_bytes // x.itemsize, threads) // vectors.vec
+    if vectors.problem.has_planes:
+        return Walk(vectors, phase, threads, 1)
+    width, is_nearly_one = x.shape[3] // vectors.vec, 2 * x.shape[3] * x.itemsize <= 3 * tile_bytes
+    widest = min(threads, x.shape[3] if is_nearly_one else tile_bytes // x.itemsize) // vectors.vec
     across = ceil_div(width, ceil_div(width, widest))
     # Two neighbours may share a byte of the mask, or a sector of memory.
     return Walk(vectors, phase, threads, across + across % 2 if across < width else across)
 
 
-def _shelves(wanted: int, walk: Walk, target: Target) -> int:
-    return min(wanted, target.shared_bytes - walk.threads * _TALLY_BYTES - 1024)
+def _shared(wanted: int, target: Target) -> int:
+    """Drivers keep a little for themselves."""
+    return min(wanted, target.shared_bytes - 1024)
 
 
 def _signed(word: int) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import index
 
 from eaves.runtime import checks
 from eaves.runtime.copy import copy, copy_of
@@ -17,7 +18,8 @@ def channel_axes(axes: Sequence[int], ndim: int, is_padded: bool) -> tuple[int, 
         raise ValueError(f"x must have at least 2 dimensions, not {ndim}")
     if not axes:
         raise ValueError("channel_axis must name at least one axis, not ()")
-    counted = tuple(sorted(checks.axes("channel_axis", tuple(axes), ndim)))
+    # `index` makes constants of torch.compile's symbolic integers.
+    counted = tuple(sorted(checks.axes("channel_axis", tuple([index(axis) for axis in axes]), ndim)))
     if is_padded and (ndim != 3 or counted not in ((1,), (2,))):
         raise ValueError(
             f"lengths needs x as (N, C, T) or (N, T, C), not with {ndim} dimensions and channel_axis={tuple(axes)}"

@@ -48,7 +48,7 @@ def forward(
                 check_parameter(name, running.shape, channels.shape)
 
     given = (None, None) if training or mean is None else (mean.detach(), var.detach())
-    arguments = x, weight, bias, residual, *given, lengths, axes, activation, eps
+    arguments = x, weight, bias, residual, *given, lengths, channels.axes, activation, eps
     tensors = [tensor for tensor in arguments[:7] if tensor is not None]
     if exchange is not None or autograd.route(*tensors) == autograd.PLAIN:
         y, statistics, mask = plain.forward(*arguments, saves, exchange)

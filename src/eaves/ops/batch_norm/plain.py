@@ -59,9 +59,8 @@ class Channels:
         rough = self.over_ranks(self.own_sum(values.detach())) / count
         gaps = self.masked(values - rough)
         excess = self.over_ranks(self.own_sum(gaps)) / count
-        variance = self.over_ranks(self.own_sum(self.masked(gaps - excess).square())) / count
-        mean = rough + excess
-        return mean, self.masked(values - mean), variance
+        centred = self.masked(gaps - excess)
+        return rough + excess, centred, self.over_ranks(self.own_sum(centred.square())) / count
 
     def _is_live(self) -> Tensor:
         steps = torch.arange(self.x.shape[3 - self.axes[0]], device=self.x.device)

@@ -81,9 +81,10 @@ class Tallies:
     """(sources, channels), in forward. Its last stride may be 0."""
 
     @staticmethod
-    def empty(plan: Plan, sources: int, channels: int, is_backward: bool) -> "Tallies":
-        sums = plan.empty((sources, 2 if is_backward else 3, channels), plan.real)
-        return Tallies(sums, None if is_backward else plan.empty((sources, channels), int64))
+    def single(plan: Plan, channels: int, is_backward: bool) -> "Tallies":
+        """Room for one tally of each channel."""
+        sums = plan.empty((1, 2 if is_backward else 3, channels), plan.real)
+        return Tallies(sums, None if is_backward else plan.empty((1,), int64).with_axes((1, channels), (1, 0)))
 
     @staticmethod
     def message_size(channels: int, itemsize: int) -> int:

@@ -1,0 +1,98 @@
+"""Drawn shapes, layouts, types, options and special values."""
+
+import math
+
+import numpy as np
+import pytest
+from backends import FLOATS, LAYOUTS, is_plain, random
+from batch_norm_cases import Case
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nvrtc import nvidia
+
+from eaves.ops.batch_norm import gpu, planner
+from eaves.ops.batch_norm.problem import STATISTICS
+from eaves.runtime.dtypes import compute_type, uint8
+from eaves.runtime.plan import Plan, Target
+from eaves.runtime.view import View, ceil_div, contiguous_strides
+
+EXAMPLES = {"numpy": 25, "opencl": 2, "torch": 4}
+
+
+@st.composite
+def cases(draw, takes_any_layout):
+    def held(array):
+        layout = draw(st.sampled_from([None, *LAYOUTS]))
+        arranged = LAYOUTS[layout](array) if layout else array
+        return arranged if takes_any_layout or is_plain(arranged) else array
+
+    shape = draw(st.lists(st.sampled_from([3, 1, 2, 8, 17]), min_size=1, max_size=4))
+    shape.insert(draw(st.integers(0, len(shape))), draw(st.integers(2, max(2, 100_000 // math.prod(shape)))))
+    axes = tuple(draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=len(shape) - 1, unique=True)))
+    dtype, count = draw(st.sampled_from(FLOATS)), math.prod(shape) // math.prod(shape[axis] for axis in axes)
+    x = random(shape, dtype, draw(st.sampled_from([1, 0.1, 60])), draw(st.integers(0, 99)))
+    x += draw(st.sampled_from([0, 1000]))
+    for special in draw(st.lists(st.sampled_from([np.nan, np.inf, -np.inf, 3e4]), max_size=2)):
+        x.flat[draw(st.integers(0, x.size - 1))] = special
+    is_padded = len(shape) == 3 and axes in ((1,), (2,)) and draw(st.booleans())
+    lengths = np.random.default_rng(0).integers(0, shape[3 - axes[0]] + 1, shape[0]).tolist() if is_padded else None
+    training = count > 1 and draw(st.booleans())
+    return Case(
+        held(x),
+        held(random(shape, dtype, seed=100)),
+        draw(st.booleans()) and held(random(shape, dtype, seed=101)),
+        # Given statistics may put z far below zero, where SiLU's slope magnifies the rounding of z.
+        draw(st.sampled_from([None, "relu", "silu"][: 2 + training])),
+        axes,
+        lengths,
+        training,
+        affine=draw(st.booleans()),
+    )
+
+
+def test_any_call_matches_the_definition(backend):
+    @settings(max_examples=EXAMPLES.get(backend.name, 8))
+    @given(cases(backend.takes_any_layout))
+    def check(case):
+        case.check(backend)
+
+    check()
+
+
+def launches_for_any_size(target):
+    """Forward and backward with a mask, at sizes that no test could run."""
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        shape = tuple(int(n) for n in np.geomspace(2, 4096, 23)[rng.integers(0, 23, rng.integers(2, 5))].round())
+        shape = shape if math.prod(shape) < 2**36 else shape[1:]
+        dtype, axis = FLOATS[rng.integers(3 + target.fp64)], int(rng.choice([1, -1]))
+        x, plan = View(0, dtype, shape, contiguous_strides(shape)), Plan(target, 12)
+        saved = plan.empty((STATISTICS, shape[axis]), compute_type(dtype))
+        mask, options = plan.empty((ceil_div(x.size, 8),), uint8), ((axis,), "relu", True)
+        planner.forward.planner(plan, x, None, x, *[None] * 9, *options, 0.1, 1e-5, True)
+        planner.backward.planner(
+            plan, x, x, saved, mask, *[None] * 3, shape, x.strides, *options, (1, (), (), 1), False
+        )
+        yield from (launch for launch in plan.launches if launch.code in (gpu.FORWARD, gpu.BACKWARD))
+
+
+SMALL = Target("opencl", "small", 0, fp64=False, units=4, max_threads=64, shared_bytes=16 << 10)
+
+
+@pytest.mark.parametrize("target", [SMALL, Target("opencl", "usual", 0), nvidia(75), nvidia(90)], ids=lambda t: t.name)
+def test_gpu_launches_fit_the_device_and_cover_the_data(target):
+    for launch in launches_for_any_size(target):
+        grid, constants, arguments = launch.geometry, launch.constants, launch.arguments
+        tiles, _, parts, _, steps, held = arguments["pace"]
+        _, tiles_across, across, _, span = arguments["divisors"]
+        outer, groups, _, width, _, _ = arguments["shape"]
+        own, inputs = 1 if constants["PLANES"] else constants["VEC"], 1 + constants["BACKWARD"]
+        shelves = held * grid.threads * constants["VEC"] * arguments["x"].itemsize * inputs
+        assert constants["BOARD_BYTES"] + shelves <= grid.shared_bytes <= target.shared_bytes
+        assert across * own <= grid.threads <= target.max_threads
+        assert grid.groups <= (target.units if grid.cooperative else 2**31 - 1)
+        assert tiles == groups * tiles_across
+        assert tiles_across * across * own >= width
+        assert parts * steps * (grid.threads // across) >= outer * span
+        assert steps <= 512
+        assert constants["WIDE_INDICES"] or arguments["x"].size < 2**31
