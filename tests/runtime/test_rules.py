@@ -152,7 +152,8 @@ def test_cuda_calls_never_wait(call):
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     x = torch.randn(SHAPE, device="cuda", requires_grad=True)
-    call(x).sum().backward()
+    for _ in range(2):  # Loading a kernel may wait, and PyTorch loads one more to add to a gradient.
+        call(x).sum().backward()
     torch.cuda._sleep(2_000_000_000)
     marker = torch.cuda.Event()
     marker.record()

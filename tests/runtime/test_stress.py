@@ -150,7 +150,9 @@ print(digest())
 def test_running_out_of_memory(backend):
     row = random((1, 1024))
     held = backend.put(row)
-    vast = backend.view(backend.guarded[-1][0], 256, np.broadcast_to(row, (1 << 36, 1024)))
+    vast = backend.view(
+        backend.guarded[-1][0], 256, np.broadcast_to(row, (1 << (36 if backend.kernels == "cpu" else 28), 1024))
+    )
     with pytest.raises((MemoryError, RuntimeError)):
         eaves.softmax(vast)
     assert backend.get(eaves.softmax(held)).sum() == pytest.approx(1)

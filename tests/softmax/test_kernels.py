@@ -66,6 +66,11 @@ def test_rows_that_fill_a_cluster(backend, width):
     check(backend, random((3, width), scale=4))
 
 
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_columns_that_need_a_large_group(backend):
+    assert check(backend, random((2, 1000, 64), float16, scale=4), axis=1, log=True) == ["columns"]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, layout):
     check(backend, LAYOUTS[layout](random((2, 5, 6, 7))), axis=1)

@@ -145,9 +145,11 @@ def _short_rows(plan: Plan, problem: Problem, vec: int) -> None:
 def tile_columns(width: int, neighbours: int, target: Target) -> Tiling:
     """For rows of this width, of which `neighbours` vectors lie side by side."""
     team = next_power_of_two(ceil_div(width, 6 if width <= 48 else 10))
-    # 128 bytes side by side where the row allows, and 64 where that keeps it whole.
-    threads = min(max(team * min(8, next_power_of_two(neighbours)), 128), _GROUP, target.max_threads)
-    team = min(team, threads // min(4, next_power_of_two(neighbours)))
+    # 128 bytes side by side where the row allows, and 64 in a larger group where that keeps it whole.
+    wide, narrow = (min(across, next_power_of_two(neighbours)) for across in (8, 4))
+    threads = 2 * _GROUP if team * narrow == 2 * _GROUP else min(max(team * wide, 128), _GROUP)
+    threads = min(threads, target.max_threads)
+    team = min(team, threads // narrow)
     return Tiling(team, _bucket(ceil_div(width, team), (2, 3, 4, 6, 8, 10)), threads, resident=512 // threads)
 
 
