@@ -85,10 +85,15 @@ def test_special_values_touch_only_their_windows(backend, case):
     check(backend, random(shape, dtype), size, dy=spoil(random(shape, dtype, seed=1)), **options)
 
 
-@pytest.mark.parametrize("name", ["channels-first-vectors", "small-planes", "planes-channels-last"])
-def test_k_of_zero_makes_no_nan_beyond_the_edges(backend, name):
-    shape, dtype, size, options, *_ = SMALL[name]
-    check(backend, random(shape, dtype), size, k=0.0, **options)
+def test_a_scale_of_zero_beyond_the_edges_makes_no_nan(backend):
+    shape, dtype, size, options, *_ = SMALL["planes"]
+    x = random(shape, dtype)
+    x[:, :, [0, -1]] = x[..., [0, -1]] = 0
+    check(backend, x, size, k=0.0, **options)
+
+
+def test_a_single_neighbour(backend):
+    check(backend, random((60, 33)), 2)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -188,6 +193,14 @@ def test_gradient_in_another_layout_or_type_or_broadcast(backend):
 def test_outputs_of_many_tiles_that_go_round_the_cache(backend, shape, size, options):
     launches = check(backend, random(shape), size, **options)
     assert backend.kernels != "cpu" or launches[0].constants["streams"]
+
+
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+def test_streams_start_anywhere_in_a_vector(backend):
+    x = random((11_000, 193))
+    out = backend.put(placed(x, 20))
+    eaves.lrn(x, 9, 1.0, out=out)
+    assert_close(out, reference.lrn(x, 9, 1.0))
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cuda"], indirect=True)

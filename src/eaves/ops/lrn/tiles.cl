@@ -25,7 +25,7 @@ typedef struct {
     int seat[AXES], seats[AXES];  // Its place in the box, and the size of the box.
     int spacing;                  // From one of its rows to the next.
     int above, below;             // How far the array goes on from `first`, up to a cap: 0 for a thread outside it.
-    bool writes;
+    int owned;                    // As `below`, but 0 in the margins too.
 } Place;
 
 // Take the last digit off a number below 2^31. `inverse` holds a multiplier and a shift that divide by `base`.
@@ -41,8 +41,7 @@ INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_invers
 {
     Place place;
     uint group = group_id(), thread = thread_id();
-    bool is_inside = true;
-    place.writes = true;
+    bool is_inside = true, is_owner = true;
     UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
         const uint tile = axis ? pop_digit(&group, tiles.at[axis], tile_inverses.at[axis]) : group;
         place.seat[axis] = axis ? pop_digit(&thread, seats.at[axis], seat_inverses.at[axis]) : thread;
@@ -51,7 +50,7 @@ INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_invers
         const int grain = axis == AXES - 1 ? VEC : axis == WALKED && HAS_WINDOW(WALKED) ? ROWS : 1;
         place.first.at[axis] = (i64)((u64)tile * (uint)(steps.at[axis] * grain)) + seat * grain;
         is_inside &= (u64)place.first.at[axis] < (u64)shape.at[axis];
-        if (EXCHANGES >> axis & 1) place.writes &= (uint)seat < (uint)steps.at[axis];
+        if (EXCHANGES >> axis & 1) is_owner &= (uint)seat < (uint)steps.at[axis];
     }
     // Threads that the box has no seat for have no neighbours either.
     const bool is_seated = place.seat[0] < place.seats[0];
@@ -62,6 +61,7 @@ INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_invers
     place.spacing = HAS_WINDOW(WALKED) ? 1 : seats.at[WALKED];
     place.above = is_inside ? min_i64(place.first.at[WALKED], LOADED_ABOVE) : 0;
     place.below = is_inside ? min_i64(shape.at[WALKED] - place.first.at[WALKED], LOADED_ROWS * GROUP) : 0;
+    place.owned = is_owner ? place.below : 0;
     return place;
 }
 
@@ -110,6 +110,18 @@ INLINE void sum_down_rows(Vec *rows, const int count)
     }
 }
 
+// Add a neighbour's cell, if there is one. PoCL miscompiles a loop round a branch that differs only between threads.
+INLINE real plus_cell(real sum, LOCAL const real *own, int offset, bool exists)
+{
+#if ARCH
+    if (exists) sum += own[offset];
+    return sum;
+#else
+    const real total = sum + own[exists ? offset : 0];
+    return exists ? total : sum;
+#endif
+}
+
 // `cells` starts at the thread's own. Its neighbours along the axis lie `distance` threads apart.
 INLINE void sum_over_threads(Vec *rows, const int count, const int before, const bool along_lanes, int seat, int seats,
                              int distance, LOCAL real *cells)
@@ -125,13 +137,15 @@ INLINE void sum_over_threads(Vec *rows, const int count, const int before, const
             UNROLL for (int i = 0; i < VEC + SIZE - 1; i++) {
                 const int lane = (i - before) & (VEC - 1), away = (i - before - lane) / VEC;
                 if (away == 0) line[i] = rows[row].at[lane];
-                else line[i] = (uint)(seat + away) < seats ? cells[CELL(row, lane) + away] : 0;
+                else line[i] = plus_cell(-0.0f, cells + CELL(row, lane), away, (uint)(seat + away) < seats);
             }
             EACH_LANE(lane) rows[row].at[lane] = window_sum(line, lane);
         } else {
-            UNROLL for (int away = -before; away <= after; away++)
-                if (away != 0 && (uint)(seat + away) < seats)
-                    EACH_LANE(lane) rows[row].at[lane] += cells[CELL(row, lane) + away * distance];
+            UNROLL for (int away = -before; away <= after; away++) {
+                if (away == 0) continue;
+                EACH_LANE(lane) rows[row].at[lane] = plus_cell(rows[row].at[lane], cells + CELL(row, lane),
+                                                               away * distance, (uint)(seat + away) < seats);
+            }
         }
     }
 }
@@ -172,9 +186,11 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
             NEXT_ROW(dy);
         }
     }
+#if ARCH
     // A barrier and a way out keep the compiler from starting on the arithmetic until all the loads are under way.
     sync_group();
     if (EXCHANGES ? shape.at[0] == 0 : place.below == 0) return;
+#endif
 
     Vec xs[LOADED_ROWS], sums[LOADED_ROWS], directs[SCALED_ROWS];
     EACH_ROW(row, LOADED_ROWS) {
@@ -208,7 +224,7 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
                                         : value * power_of(formula, scales.at[lane]).value;
         }
         const Raw packed = pack(out, results);
-        const bool writes = place.writes && has_row(place, row);
+        const bool writes = row * place.spacing < place.owned;
         if (writes) put(out, packed);
         NEXT_ROW(out);
         if (!KEEPS_SCALE) continue;
