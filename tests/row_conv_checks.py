@@ -41,7 +41,7 @@ def gradient_for(x):
     return dy
 
 
-def check(backend, arguments, dy=None, wrt=None):
+def check(backend, arguments, dy=None, wrt=None, is_finite=True):
     """Forward and backward against the definition. Returns the kernels of each."""
     x, given = arguments["x"], on(backend, arguments)
     dy = gradient_for(x) if dy is None else dy
@@ -57,6 +57,10 @@ def check(backend, arguments, dy=None, wrt=None):
             assert gradient is None
             continue
         gradient = backend.get(gradient)
+        if name == "weight" and not is_finite:
+            # A value that is not finite may spoil every tap of its own channel.
+            is_spoilt = ~np.isfinite(wanted.value).all(0 if gradient.ndim == 2 else 2, keepdims=True)
+            gradient = np.where(is_spoilt, wanted.value.astype(gradient.dtype), gradient)
         assert gradient.dtype == arguments[name].dtype.newbyteorder("=")
         # Arithmetic is in the type that x needs, whatever that of a parameter.
         assert_close(gradient, wanted, float32 if gradient.dtype == float64 != y.dtype else None)

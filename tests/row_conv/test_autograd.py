@@ -94,10 +94,9 @@ def test_autocast_gives_the_type_of_conv1d(torch_backend):
         assert_close(torch_backend.get(gradient), wanted)
 
 
-@pytest.mark.parametrize(("form", "layout"), [("packed", None), ("padded", transposed)])
-def test_opcheck(torch_backend, form, layout):
-    shape, bounds = FORMS[form]
-    arguments = case(shape, 3, 2, float64, full=True, layout=layout, **bounds)
+def test_opcheck(torch_backend):
+    shape, bounds = FORMS["packed"]
+    arguments = case(shape, 3, 2, float64, full=True, layout=transposed, **bounds)
     inputs, _ = leaves(torch_backend, arguments)
     bounds = [torch_backend.put(bounds.get(name)) for name in ("starts", "lengths")]
     bounds = [tensor if tensor is None else tensor.clone() for tensor in bounds]

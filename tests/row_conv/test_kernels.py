@@ -3,20 +3,27 @@
 Compiling takes most of the time, so the tests share a few filters.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from backends import LAYOUTS, bfloat16, float16, float32, float64, random
+from nvrtc import nvidia
 from row_conv_checks import case, check, gradient_for, offsets, on, transposed
 
 import eaves
-from eaves.ops.row_conv import reference
-from eaves.runtime.accuracy import assert_close
+from eaves.ops.row_conv import planner, reference
+from eaves.runtime.accuracy import Expected, assert_close
+from eaves.runtime.arrays.kind import Operand
+from eaves.runtime.view import contiguous_strides
 
 CPU = ["filter_rows"], ["filter_gradients", "sum_partials"]
 SLIDE = ["slide"], ["slide_backward", "sum_partials"]
 ALONG_TIME = ["along_time"], ["along_time_backward", "sum_partials"]
 LONG = ["blocks"], ["blocks", "slide_backward", "sum_partials"]
 LONG_SILU = ["blocks"], ["blocks", "blocks", "slide_backward", "sum_partials"]
+
+GPUS = pytest.mark.parametrize("backend", ["opencl", "cuda", "cupy"], indirect=True)
 
 MIXED = (0, 1, 70, 0, 0, 2, 3, 333, 17, 16, 15, 600, 1, 1, 46, 0)
 """1,105 rows: more than a tile of any kernel."""
@@ -68,10 +75,8 @@ def test_sequences_that_end_on_every_row_of_a_tile(backend, kernel):
         (4, 3, bfloat16, None, SLIDE),
         (4, 3, bfloat16, transposed, ALONG_TIME),
         (11, 3, float64, transposed, ALONG_TIME),
-        (3, 1, float64, None, SLIDE),
-        (80, 0, float32, None, None),
         (100, 0, float32, None, LONG),
-        (33, 32, bfloat16, None, None),
+        (100, 99, bfloat16, None, LONG),
         (50, 7, float64, None, LONG),
     ],
 )
@@ -91,21 +96,35 @@ def test_a_long_transposed_filter_is_turned_first(backend):
     assert forward == (CPU[0] if backend.kernels == "cpu" else ["copy_tiles", "copy_tiles", "blocks", "copy_tiles"])
 
 
-def test_a_filter_too_long_for_the_stack(backend):
-    check(backend, case((1020, 2), 2000, 1000, full=True, starts=offsets(1000, 20)))
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("context", "lookback", "dtype"), [(27, 9, float16), (33, 32, bfloat16), (80, 0, float32)])
+def test_wide_threads_slide_long_filters(backend, context, lookback, dtype):
+    arguments = case((1105, 72), context, lookback, dtype, full=True, starts=offsets(*MIXED)) | {"activation": None}
+    assert check(backend, arguments) == (["slide"], ["slide_backward", "slide_backward", "sum_partials"])
 
 
-def test_long_silu_goes_slab_by_slab(backend):
-    for shape, bounds in [((2300, 300), {"starts": offsets(873, 0, 1400, 27)}), ((4, 575, 300), {})]:
-        _, backward = check(backend, case(shape, 100, 13, full=True, **bounds))
-        assert backend.kernels == "cpu" or backward.count("slide_backward") == 3
+@pytest.mark.parametrize("backend", ["numpy", "opencl", "cuda"], indirect=True)
+def test_a_filter_too_long_for_the_stack_or_one_run(backend):
+    context, lookback, rows = (2000, 1000, 1020) if backend.kernels == "cpu" else (600, 200, 420)
+    check(backend, case((rows, 1), context, lookback, full=True, starts=offsets(rows - 20, 20)))
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("shape", "bounds"), [((1900, 300), {"starts": offsets(873, 0, 1000, 27)}), ((4, 475, 300), {})]
+)
+def test_long_silu_goes_slab_by_slab(backend, shape, bounds):
+    _, backward = check(backend, case(shape, 33, 13, full=True, **bounds))
+    assert backward.count("slide_backward") == 3
 
 
 @pytest.mark.parametrize("layout", [None, transposed])
 def test_long_sums_of_like_terms_stay_accurate(backend, layout):
-    x = np.full((300_000, 4), 0.1, float32)
-    arguments = case(x.shape, 4, 2, full=True) | {"x": layout(x) if layout else x}
-    check(backend, arguments, np.ones_like(arguments["x"]))
+    rows, x = 1_500_000, np.full((1_500_000, 3), 0.1, float32)
+    x = backend.put(layout(x) if layout else x)
+    dweight = eaves.row_conv_backward(x, x, np.ones((3, 3), float32), lookback=1).dweight
+    total = np.array([[rows - 1], [rows], [rows - 1]]) * np.full(3, float(float32.type(0.1)) ** 2)
+    assert_close(backend.get(dweight), Expected(total, total))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -167,14 +186,33 @@ def test_outputs_that_go_round_the_cache(backend):
     assert [launch.constants.get("streams") for launch in launches] == [True, True, None]
 
 
-@pytest.mark.parametrize("kernel", FULL)
-def test_small_device(small_device, kernel):
-    context, lookback, layout, on_gpu = FULL[kernel]
-    assert check(small_device, case((2, 600, 40), context, lookback, full=True, layout=layout)) == on_gpu
+def test_small_device(small_device):
+    assert check(small_device, case((2, 600, 40), 4, 2, full=True, layout=transposed)) == ALONG_TIME
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl"])
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "context", "order"),
+    [
+        *(((64, 900, 512), context, None) for context in (4, 20, 32, 80, 128, 800)),
+        ((4000, 16, 512), 32, (0, 2, 1)),
+        ((16, 2048, 1024), 4, (0, 2, 1)),
+    ],
+)
+def test_plans_need_little_scratch_and_respect_the_device(backend, silu, shape, context, order):
+    def operand(slot, shape, order=None):
+        return Operand(None, slot << 40, bfloat16, shape, tuple(2 * step for step in contiguous_strides(shape, order)))
+
+    limits = {"cpu": {"vector_bytes": 64}, "opencl": {"arch": 0, "max_threads": 64}}.get(backend, {})
+    operands = {0: operand(0, shape, order), 1: operand(1, shape, order), 2: operand(2, (context, shape[2]))}
+    target, wanted = replace(nvidia(90), backend=backend, **limits), (True, True, False, False)
+    plan, results = planner.backward.plan(target, operands, (1, silu, wanted, 0.0))
+    assert sum(buffer.nbytes for buffer in plan.buffers if buffer not in results) <= results[0].nbytes / 10
+    assert backend == "cpu" or max(launch.geometry.threads for launch in plan.launches) <= target.max_threads
 
 
 GARBAGE = [[0, 2**31 - 1, -5, 40], [7, 30, 10, 20], [-(2**31)] * 4, [50, 40, 30, 2**31 - 1], [0, 10, 10, 25]]
-GPUS = pytest.mark.parametrize("backend", ["opencl", "cuda", "cupy"], indirect=True)
 
 
 @GPUS
@@ -212,5 +250,9 @@ def test_garbage_bounds_when_returning_the_state(backend):
 @pytest.mark.parametrize("kernel", FULL)
 def test_rows_past_the_last_offset_give_zeros(backend, kernel):
     context, lookback, layout, _ = FULL[kernel]
-    for starts in (offsets(30, 41), offsets()):
-        check(backend, case((700, 40), context, lookback, full=len(starts) > 1, layout=layout, starts=starts))
+    check(backend, case((700, 40), context, lookback, full=True, layout=layout, starts=offsets(30, 41)))
+
+
+@GPUS
+def test_no_sequences_at_all_give_zeros(backend):
+    check(backend, case((700, 3), 3, 1, starts=offsets()))

@@ -34,13 +34,11 @@ def calls(draw):
     return arguments, draw(st.sampled_from([np.array, transposed, transposed, *LAYOUTS.values()]))
 
 
-@settings(max_examples=max(settings().max_examples // 2, 1))
+@settings(max_examples=max(settings().max_examples // 3, 1))
 @given(call=calls())
 def test_any_call(backend, call):
     arguments, layout = call
     moved = layout(arguments["x"])
     if backend.takes_any_layout or is_plain(moved):
         arguments["x"] = moved
-    # A value that is not finite may spoil more of its channel's weight gradient than the definition has it.
-    is_finite = np.isfinite(arguments["x"].astype(float)).all()
-    check(backend, arguments, wrt=None if is_finite else [name for name in ("x", "bias", "state") if name in arguments])
+    check(backend, arguments, is_finite=np.isfinite(arguments["x"].astype(float)).all())

@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from backends import random
@@ -53,3 +56,9 @@ def test_errors_leave_the_stream_as_it_was():
         with pytest.raises(ValueError, match="must have shape"):
             stream.push(wrong)
     np.testing.assert_array_equal(np.concatenate([first, stream.flush()], 1), eaves.row_conv(x, weight, lookback=0))
+
+
+def test_the_example(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "streaming.py"))
+    assert "bit for bit" in capsys.readouterr().out

@@ -133,8 +133,8 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                            GLOBAL const weight_t *weight, GLOBAL const bias_t *bias, GLOBAL dx_t *RESTRICT dx,
                            GLOBAL dstate_t *dstate, GLOBAL real *partials, GLOBAL const char *bounds, Dims x_strides,
                            Dims dy_strides, Dims state_strides, Dims weight_strides, Dims bias_strides,
-                           Dims dx_strides, Dims dstate_strides, Dims cut, i64 rows, i64 width, i64 tiles, i64 tile_rows,
-                           real accumulate)
+                           Dims dx_strides, Dims dstate_strides, Dims cut, i64 rows, i64 width, i64 tiles,
+                           i64 tile_rows, real accumulate)
 {
     SHARED real scratch[(TAPS + 1) * TEAM_SCRATCH];
     Team team = team_of(bounds, cut, rows, width, tiles, tile_rows);
@@ -164,7 +164,8 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                 read_state(window, X_SIZE, t - (TAPS - 1), segment, channel);
                 if (SILU) EACH(i, DZ_SIZE) {
                     const real z = filtered(window + i, weights, false, seed);
-                    dz[i] *= silu_slope(i >= segment.earliest - t + LOOKAHEAD && i < segment.end - t + LOOKAHEAD ? z : 0);
+                    const int first = t - LOOKAHEAD;
+                    dz[i] *= silu_slope(i >= segment.earliest - first && i < segment.end - first ? z : 0);
                 }
                 if (SUMS) EACH(i, STEP) {
                     EACH(tap, TAPS) sums[tap] = fma(dz[LOOKAHEAD + i], window[LOOKAHEAD + i + tap], sums[tap]);

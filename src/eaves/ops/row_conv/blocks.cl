@@ -40,7 +40,8 @@ KERNEL blocks(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL 
     Walk walk = walk_tile(bounds, cut, tiling, tile);
     EACH_SEGMENT(segment, walk) {
         const Track before = state_track_of(state, segment, lookback, place.channel);
-        const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback, lookahead);
+        const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback,
+                                        lookahead);
         const int written = out ? segment.live : 0;
         ONE_BY_ONE for (int t = HEAD && segment.opens ? -lookahead : 0; t < written; t += ROWS) {
             // Only the taps that reach a row of the sequence.

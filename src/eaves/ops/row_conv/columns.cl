@@ -61,7 +61,7 @@ INLINE void prefetch_rows(const Track track, int first, int high)
 {
 #if ARCH
     const int t = first + thread_id() % ROWS;
-    if (PREFETCH && t >= 0 && t < high) asm volatile("prefetch.global.L2 [%0];" : : "l"((u64)moved(track, t).origin));
+    if (t >= 0 && t < high) asm volatile("prefetch.global.L2 [%0];" : : "l"((u64)moved(track, t).origin));
 #endif
 }
 
@@ -69,18 +69,19 @@ INLINE void prefetch_rows(const Track track, int first, int high)
 typedef struct {
     Track track;
     uint mask;
-    Vec old[ROWS];
 } Writer;
 
-INLINE void open_writer(Writer *writer, const int count, const Track track, int first, int low, int high)
+// With BLENDS, `old` gets what the rows hold now.
+INLINE Writer writer_of(Vec *old, const int count, const Track track, int first, int low, int high)
 {
-    writer->track = moved(track, first), writer->mask = mask_of(count, first, low, high);
-    if (BLENDS) read_rows(writer->old, count, track, first, low, high);
+    if (BLENDS) read_rows(old, count, track, first, low, high);
+    const Writer writer = {moved(track, first), mask_of(count, first, low, high)};
+    return writer;
 }
 
-INLINE void write_row(Writer *writer, const int i, Vec row, real accumulate)
+INLINE void write_row(Writer *writer, const int i, Vec row, const Vec *old, real accumulate)
 {
-    if (BLENDS) add_product(&row, splat(accumulate), writer->old[i]);
+    if (BLENDS) add_product(&row, splat(accumulate), old[i]);
     give(writer->track, pack_as(writer->track.type, row), writer->mask & 1u << i);
     advance(&writer->track);
 }
@@ -88,9 +89,9 @@ INLINE void write_row(Writer *writer, const int i, Vec row, real accumulate)
 INLINE void write_rows(const Vec *rows, const int count, const Track track, int first, int low, int high,
                        real accumulate)
 {
-    Writer writer;
-    open_writer(&writer, count, track, first, low, high);
-    EACH(i, count) write_row(&writer, i, rows[i], accumulate);
+    Vec old[ROWS];
+    Writer writer = writer_of(old, count, track, first, low, high);
+    EACH(i, count) write_row(&writer, i, rows[i], old, accumulate);
 }
 
 INLINE void write_padding(const Segment segment, const Track track, real accumulate)

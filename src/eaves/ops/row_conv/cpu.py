@@ -3,19 +3,24 @@
 from typing import Any
 
 from eaves.ops.row_conv import cpu_kernels as kernels
+from eaves.ops.row_conv.cpu_jobs import SLACK, STACK_BYTES
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.dtypes import float64
 from eaves.runtime.plan import CpuKernel, Plan, Tasks
 from eaves.runtime.view import View, ceil_div
 
 _CHUNKS_PER_TILE = 8
+_LONGEST_DIRECT_CONTEXT = 12
+"""Longer filters read each row so often that staging it pays."""
 _MOST_WORKSPACES = 32
 _TAPS_PER_COPY = 16
 """This many multiply-adds take about as long as moving their element."""
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
-    _launch(plan, kernels.filter_rows, problem, accumulate, _Tiling(plan, problem, [1]), out, out=out)
+    has_vectors = problem.width % plan.lanes == 0 and problem.x.strides[2] == out.strides[2] == 1
+    constants = {"is_direct": has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT}
+    _launch(plan, kernels.filter_rows, problem, accumulate, _Tiling(plan, problem, [1]), constants, out=out)
 
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
@@ -26,7 +31,7 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
         tiling.limit(problem.scratch_bytes(0.05) // (vectors * sums * plan.lanes * float64.itemsize) or 1)
         partials = plan.empty((tiling.tiles, vectors, sums, plan.lanes), float64)
     views = {"dy": dy, "dx": targets.dx, "dstate": targets.dstate, "partials": partials}
-    _launch(plan, kernels.filter_gradients, problem, accumulate, tiling, targets.dx, **views)
+    _launch(plan, kernels.filter_gradients, problem, accumulate, tiling, {}, **views)
     if partials:
         plan.launch(
             kernels.sum_partials,
@@ -46,7 +51,7 @@ def last_rows(plan: Plan, sequences: Sequences, x: View, state: View | None, kep
     plan.launch(kernels.last_rows, tasks, x=x, state=state, kept=kept, **_bounds(sequences))
 
 
-def choose_chunk(context: int, along_time: bool, windows: int) -> tuple[int, int]:
+def choose_chunk(context: int, along_time: bool) -> tuple[int, int]:
     """The rows of a chunk, and the most vectors of channels. Each chunk reads its halo again."""
     if along_time:
         return 256, 1
@@ -58,13 +63,12 @@ class _Tiling:
 
     def __init__(self, plan: Plan, problem: Problem, halos: list[int]) -> None:
         context, self.rows = problem.context, problem.sequences.rows
-        self.chunk, vectors = choose_chunk(context, runs_along_time(problem.x), len(halos))
-        self.sizes = tuple(n + kernels.SLACK for n in (1 + context, *(self.chunk + n * (context - 1) for n in halos)))
+        self.chunk, vectors = choose_chunk(context, runs_along_time(problem.x))
+        self.sizes = tuple(n + SLACK for n in (1 + context, *(self.chunk + n * (context - 1) for n in halos)))
         self.vector_bytes = (sum(self.sizes) | 1) * plan.target.vector_bytes
-        most = max(min(vectors, kernels.STACK_BYTES // self.vector_bytes), 1)
+        most = max(min(vectors, STACK_BYTES // self.vector_bytes), 1)
         needed = ceil_div(problem.width, plan.lanes)
-        self.blocks = ceil_div(needed, most)
-        self.block = ceil_div(needed, self.blocks) * plan.lanes
+        self.block = ceil_div(needed, ceil_div(needed, most)) * plan.lanes
         self.blocks = ceil_div(problem.width, self.block)
         self.tile_rows = self.chunk * _CHUNKS_PER_TILE
 
@@ -82,18 +86,19 @@ def _launch(
     problem: Problem,
     accumulate: float,
     tiling: _Tiling,
-    result: View | None,
+    constants: dict[str, Any],
     **more: View | None,
 ) -> None:
     views = {"x": problem.x, "weight": problem.weight.unsqueeze(0), **more}
     turnable = {name: view for name in ("x", "weight", "out", "dy", "dx") if (view := views.get(name))}
     turned = {name: view.permute((0, 2, 1)) for name, view in turnable.items() if runs_along_time(view)}
     tasks, workspace = tiling.tiles * tiling.blocks, None
-    if tiling.vector_bytes > kernels.STACK_BYTES:
+    if tiling.vector_bytes > STACK_BYTES:
         tasks = min(tasks, _MOST_WORKSPACES, problem.scratch_bytes(0.04) // tiling.vector_bytes + 2)
         workspace = plan.empty((tasks, tiling.vector_bytes // plan.real.itemsize), plan.real)
+    result = more.get("out") or more.get("dx")
     is_large = result is not None and result.nbytes > plan.target.cache_bytes // 2
-    constants = {
+    constants = constants | {
         "silu": problem.silu,
         "turned": tuple(turned),
         "is_deep": problem.context > kernels.RUN,

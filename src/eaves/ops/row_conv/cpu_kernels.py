@@ -1,89 +1,19 @@
-"""The CPU kernels. A job is a tile of rows by a block of channels, and goes through a buffer a chunk at a time."""
+"""The CPU kernels. Each sum that they need is a correlation down one vector of channels."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
-from eaves.ops.row_conv.cpu_sequences import Cut, Segment
-from eaves.ops.row_conv.cpu_staging import WHOLE, Rows, clear
+from eaves.ops.row_conv.cpu_jobs import BLOCK, chunks, jobs, read_window
+from eaves.ops.row_conv.cpu_sequences import Cut
+from eaves.ops.row_conv.cpu_staging import WHOLE, clear, put
 from eaves.runtime.cpu import simd
-from eaves.runtime.cpu.simd import Array, Span, Value, Var, ceil_div, fma, lanes, loop, maximum, minimum, splat, when
+from eaves.runtime.cpu.simd import Array, Span, Value, Var, fma, lanes, loop, maximum, minimum, splat, when
 from eaves.runtime.dtypes import float64
 
-BLOCK = 8
-"""Sums held in registers."""
-SLACK = 16
-"""Rows after each buffer, for whole blocks and squares to run into."""
-STACK_BYTES = 240 << 10
 RUN = 256
 """At most this many terms are added in a row."""
 
 _UNROLL = 4
-
-
-@dataclass(frozen=True, eq=False)
-class _Job:
-    tile: Value
-    channel: Value
-    width: Value
-    turned: Sequence[str]
-    buffers: list[Array]
-    """The bias and the weights, then the kernel's own."""
-
-    @property
-    def vectors(self) -> Value:
-        return self.buffers[0].shape[0]
-
-    def rows(self, name: str, array: Array, segment: Segment) -> Rows:
-        return Rows.of(array, name in self.turned, segment.sequence, segment.origin, self.channel, self.width)
-
-    def state(self, array: Array, segment: Segment) -> Rows:
-        """Its times are negative."""
-        return Rows.of(array, False, segment.sequence, array.shape[1], self.channel, self.width)
-
-    def read_filter(self, weight: Array, bias: Array | None, context: Value) -> None:
-        Rows.of(weight, "weight" in self.turned, 0, 0, self.channel, self.width).read(self.buffers[0], -1, 0, context)
-        if bias is None:
-            clear(self.buffers[0], 0, 1)
-        else:
-            Rows.of(bias, False, 0, 0, self.channel, self.width).read(self.buffers[0], 0, 0, 1)
-
-    def seed(self, vector: Value) -> Value:
-        return self.buffers[0][vector, 0, WHOLE]
-
-    def taps(self, vector: Value, context: Value, *, mirrored: bool = False) -> Array:
-        first = self.buffers[0].at(vector).narrow(0, context if mirrored else 1, context)
-        return Array(first.pointer, first.dtype, first.shape, (-lanes() if mirrored else lanes(), 1))
-
-
-def _jobs(
-    tasks: Iterable[Value], workspace: Array | None, tiling: Sequence[Value], sizes: Sequence[Value], turned: Any
-) -> Iterator[_Job]:
-    """Buffers too large for the stack come from `workspace`. Each task then has its own, and does many jobs."""
-    tiles, width, block = tiling
-    blocks, pitch = ceil_div(width, block), sum(sizes) | 1
-    on_stack = simd.stack(STACK_BYTES // simd.real_type().itemsize) if workspace is None else None
-    for task in tasks:
-        memory = on_stack if workspace is None else workspace.at(task)
-        assert memory is not None
-        for job in [task] if workspace is None else loop(task, tiles * blocks, workspace.shape[0]):
-            channel = job % blocks * block
-            taken = minimum(block, width - channel)
-            whole = Array(
-                memory.pointer, memory.dtype, (ceil_div(taken, lanes()), 0, lanes()), (pitch * lanes(), lanes(), 1)
-            )
-            buffers = [whole.narrow(1, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
-            yield _Job(job // blocks, channel, taken, turned, buffers)
-
-
-def _read_window(buffer: Array, rows: Rows, state: Rows | None, length: Value, start: Value, stop: Value) -> None:
-    """The times [start, stop) of a sequence, with its state or zeros before it, and zeros after."""
-    first, beyond = minimum(maximum(start, 0), stop), maximum(minimum(stop, length), start)
-    clear(buffer, 0, first - start)
-    if state is not None:
-        state.read(buffer, start, maximum(start, -state.array.shape[0]), minimum(stop, 0))
-    rows.read(buffer, start, first, beyond)
-    clear(buffer, maximum(first, beyond) - start, stop - start + BLOCK)
 
 
 def _correlate(factors: Array, count: Any, window: Array, offset: Any, seed: Value, sums: int = BLOCK) -> list[Value]:
@@ -140,19 +70,36 @@ def filter_rows(
     turned: tuple[str, ...],
     is_deep: bool,
     streams: bool,
+    is_direct: bool,
 ) -> None:
-    """The results take the place of the window's first rows, which are no longer needed."""
-    for job in _jobs(tasks, workspace, tiling, sizes, turned):
+    """The results take the place of the window's first rows, which are no longer needed.
+
+    With `is_direct`, only the ends of sequences go through the buffer. The rest is filtered where it lies.
+    """
+    for job in jobs(tasks, workspace, tiling, sizes, turned):
         job.read_filter(weight, bias, context)
         window = job.buffers[1]
         for segment in Cut(*cut, starts, lengths).segments(job.tile, tile_rows):
-            rows, before = job.rows("x", x, segment), state and job.state(state, segment)
-            for t in loop(segment.start, segment.stop, chunk):
-                stop = minimum(t + chunk, segment.stop)
+            rows, before = job.rows("x", x, segment), job.state(state, segment)
+            result, inner = job.rows("out", out, segment), None
+            if is_direct:
+                first = minimum(maximum(segment.start, lookback), segment.stop)
+                last = minimum(segment.stop, segment.length - (context - 1 - lookback))
+                inner = first, first + (maximum(last - first, 0) & -BLOCK)
+                for t in loop(*inner, BLOCK):
+                    for vector in loop(job.vectors):
+                        span = Span(vector * lanes())
+                        for index in range(BLOCK):
+                            rows.prefetch(vector, t - lookback + context - 1 + BLOCK + index)
+                        column = rows.array.narrow(1, span.start, lanes())
+                        block = _correlate(job.taps(vector, context), context, column, t - lookback, job.seed(vector))
+                        for index, z in enumerate(block):
+                            put(result.array.at(t + index), span, simd.silu(z) if silu else z, accumulate, streams)
+            for t, stop in chunks(segment.start, segment.stop, chunk, inner):
                 live = maximum(minimum(stop, segment.length) - t, 0)
                 beyond = t - lookback + live + context - 1
                 with when(live > 0):
-                    _read_window(window, rows, before, segment.length, t - lookback, beyond)
+                    read_window(window, rows, before, segment.length, t - lookback, beyond)
                 for vector in loop(job.vectors):
                     column, taps = window.at(vector), job.taps(vector, context)
                     for row in loop(0, live, BLOCK):
@@ -162,7 +109,7 @@ def filter_rows(
                     for row in loop(live) if silu else ():
                         column[row, WHOLE] = simd.silu(column[row, WHOLE])
                 clear(window, live, stop - t)
-                job.rows("out", out, segment).write(window, t, t, stop, accumulate, streams)
+                result.write(window, t, t, stop, accumulate, streams)
 
 
 def filter_gradients(
@@ -197,7 +144,7 @@ def filter_gradients(
     # How far dz must reach beyond a chunk, and how far the times of the window's results do.
     behind, ahead = (lookahead, lookback) if wants_rows else (0, 0)
     z_behind, z_ahead = (behind, ahead) if silu else (0, 0)
-    for job in _jobs(tasks, workspace, tiling, sizes, turned):
+    for job in jobs(tasks, workspace, tiling, sizes, turned):
         job.read_filter(weight, bias, context)
         window, dz = job.buffers[1:]
         sums = partials and partials.at(job.tile).narrow(0, job.channel // lanes(), job.vectors).wide()
@@ -206,14 +153,13 @@ def filter_gradients(
         for segment in Cut(*cut, starts, lengths).segments(job.tile, tile_rows):
             rows, gradients = job.rows("x", x, segment), job.rows("dy", dy, segment)
             first = segment.start if dstate is None else simd.where(segment.opens, -lookback, segment.start)
-            for t in loop(first, segment.stop, chunk):
-                stop = minimum(t + chunk, segment.stop)
+            for t, stop in chunks(first, segment.stop, chunk):
                 live = maximum(minimum(stop, segment.length) - t, 0)
                 with when(live > 0):
-                    _read_window(dz, gradients, None, segment.length, t - behind, t + live + ahead)
+                    read_window(dz, gradients, None, segment.length, t - behind, t + live + ahead)
                     if silu or sums is not None:
                         reach = t - z_behind - lookback, t + live + z_ahead + lookahead
-                        _read_window(window, rows, state and job.state(state, segment), segment.length, *reach)
+                        read_window(window, rows, job.state(state, segment), segment.length, *reach)
                     for vector in loop(job.vectors):
                         column, signal = dz.at(vector), window.at(vector)
                         if silu:
@@ -230,8 +176,8 @@ def filter_gradients(
                             if wants_rows:
                                 taps = job.taps(vector, context, mirrored=True)
                                 _put_block(column, row, _filter_block(taps, column, row, splat(0.0), is_deep))
-                if dstate is not None:
-                    job.state(dstate, segment).write(dz, t, t, minimum(stop, 0), accumulate, False)
+                if head := job.state(dstate, segment):
+                    head.write(dz, t, t, minimum(stop, 0), accumulate, False)
                 if dx is not None:
                     clear(dz, live, stop - t)
                     job.rows("dx", dx, segment).write(dz, t, maximum(t, 0), stop, accumulate, streams)

@@ -45,20 +45,16 @@ class Rows:
             _transpose(buffer.at(vector).narrow(0, span.start - origin, lanes()), square)
 
     def write(self, buffer: Array, origin: Any, start: Any, stop: Any, accumulate: Value | None, streams: bool) -> None:
-        def put(line: Array, span: Span, value: Value) -> None:
-            value = value if accumulate is None else value + accumulate * line[span]
-            line[replace(span, streams=line) if streams else span] = value
-
         if not self.is_turned:
             for t in loop(start, stop):
                 for span in spans(self.width):
-                    put(self.array.at(t), span, buffer[span.start // lanes(), t - origin, WHOLE])
+                    put(self.array.at(t), span, buffer[span.start // lanes(), t - origin, WHOLE], accumulate, streams)
             return
         square = stack((lanes(), lanes()))
         for vector, span in self._squares(start, stop):
             _transpose(square, buffer.at(vector).narrow(0, span.start - origin, lanes()))
             for lane in loop(minimum(self.width - vector * lanes(), lanes())):
-                put(self.array.at(vector * lanes() + lane), span, square[lane, WHOLE])
+                put(self.array.at(vector * lanes() + lane), span, square[lane, WHOLE], accumulate, streams)
 
     def prefetch(self, vector: Value, t: Value) -> None:
         if self.array.has_unit_stride and not self.is_turned:
@@ -68,6 +64,11 @@ class Rows:
         for vector in loop(where(stop > start, ceil_div(self.width, lanes()), 0)):
             for span in spans(stop - start):
                 yield vector, span + start
+
+
+def put(line: Array, span: Span, value: Value, accumulate: Value | None, streams: bool) -> None:
+    value = value if accumulate is None else value + accumulate * line[span]
+    line[replace(span, streams=line) if streams else span] = value
 
 
 def clear(buffer: Array, start: Any, stop: Any) -> None:

@@ -23,10 +23,10 @@ IDENTITY, ACTIVATE, SLOPE = range(3)
 
 _GROUP = 128
 _WARP = 32
-_PREFETCH = 1
-_BREAKS = 1
 _REGISTERS = 65536
 """Of one multiprocessor."""
+_WALKING_REGISTERS = 56
+"""What a thread needs for addresses and for finding its way through the sequences."""
 _LONGEST_TILE = 8192
 _LONGEST_RUN = 256
 """Of terms that are added one after another."""
@@ -104,21 +104,18 @@ def _prepared(plan: Plan, problem: Problem, along_time: bool) -> Problem:
     return replace(problem, x=_turned(plan, problem.x, along_time), weight=weight)
 
 
-def choose_column(taps: int, held: int, widest: int, itemsize: int, words: int, has_sums: bool) -> Column:
-    """For a thread that holds `held` reals, of `words` registers each, for every tap of every channel."""
-    per_channel = taps * held * words
+def _column(plan: Plan, taps: int, held: int, views: list[View | None], *, has_sums: bool, has_extras: bool) -> Column:
+    """For a thread that holds `held` reals for every tap of every channel. A state or a blend is an extra."""
+    given = [view for view in views if view]
+    widest, itemsize, per_channel = _widest(given), given[0].itemsize, taps * held * plan.real.itemsize // 4
     vec = 4 if widest >= 4 and per_channel <= 20 else 2 if widest >= 2 and per_channel <= 80 else 1
     # A filter with hardly any halo and no sums streams best in small tiles that follow one another.
     streams = taps <= 6 and not has_sums
-    vec = min(vec, max(8 // itemsize, 1)) if streams else vec
+    vec = min(vec, 8 // itemsize) if streams else vec
     rows = 8 if vec * itemsize >= 8 and not streams else 16
-    registers = vec * per_channel + rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1) + 56
+    in_flight = rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1)
+    registers = vec * per_channel + in_flight + _WALKING_REGISTERS + has_extras * (rows * vec + 8)
     return Column(vec, rows, max(_REGISTERS // (_GROUP * registers), 2), 32 if streams else _LONGEST_TILE)
-
-
-def _column(plan: Plan, taps: int, held: int, *views: View | None, has_sums: bool = False) -> Column:
-    given = [view for view in views if view]
-    return choose_column(taps, held, _widest(given), given[0].itemsize, plan.real.itemsize // 4, has_sums)
 
 
 def _widest(views: list[View]) -> int:
@@ -126,19 +123,22 @@ def _widest(views: list[View]) -> int:
     return next(n for n in (8, 4, 2, 1) if n <= most and all(view.has_vectors(n) for view in views))
 
 
-def _tile_rows(plan: Plan, column: Column, rows: int, threads: int, halo: int, most_tiles: int | None = None) -> int:
-    """For tiles of `threads` threads that also read `halo` rows beyond their own: whole blocks, in whole waves."""
-    if column.tile < _LONGEST_TILE:
-        return column.tile - halo
-    slots, fewest = plan.target.units * column.resident * _GROUP, ceil_div(rows, _LONGEST_TILE) or 1
-    tiles = max(min(slots * ceil_div(fewest * threads, slots) // threads, most_tiles or rows), fewest)
-    return ceil_div(max(ceil_div(rows, tiles), halo, 1) + halo, column.rows) * column.rows - halo
+def _tile_rows(plan: Plan, problem: Problem, column: Column, rows: int, threads: int, halo: int, most: int) -> int:
+    """For at most `most` tiles of `threads` threads, which read `halo` rows beyond their own. They fill whole waves."""
+    slots = plan.target.units * column.resident * _GROUP
+    waves = ceil_div(ceil_div(rows, _LONGEST_TILE) * threads, slots)
+    tile_rows = min(ceil_div(rows, max(slots * waves // threads, 1)), column.tile - halo)
+    tile_rows, length = max(tile_rows, ceil_div(rows, most), 1), problem.sequences.mean_length
+    if length < column.rows:  # As in decoding: each sequence costs a block, and none needs a halo.
+        return ceil_div(tile_rows, length) * length
+    return ceil_div(max(tile_rows, halo) + halo, column.rows) * column.rows - halo
 
 
 def _slide(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
-    column = _column(plan, problem.context, 2, problem.x, problem.state, out)
+    views, has_extras = [problem.x, problem.state, out], bool(problem.state or accumulate)
+    column = _column(plan, problem.context, 2, views, has_sums=False, has_extras=has_extras)
     rows, across = problem.sequences.rows, problem.width // column.vec
-    tile_rows = _tile_rows(plan, column, rows, across, problem.context - 1)
+    tile_rows = _tile_rows(plan, problem, column, rows, across, problem.context - 1, rows)
     plan.launch(
         SLIDE,
         _grid(plan, ceil_div(rows, tile_rows) * across, column.resident),
@@ -150,14 +150,14 @@ def _slide(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     )
 
 
-def fuses(problem: Problem) -> bool:
+def _fuses(problem: Problem) -> bool:
     """Whether one pass for all the gradients pays for its registers."""
     return problem.silu or problem.context <= 20 or problem.x.itemsize == 4
 
 
 def _short_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
     rows = range(problem.sequences.rows)
-    if targets.wants_rows and targets.wants_sums and not fuses(problem):
+    if targets.wants_rows and targets.wants_sums and not _fuses(problem):
         _slide_backward(plan, problem, dy, targets._replace(dweight=None, dbias=None), rows, accumulate)
         targets = targets._replace(dx=None, dstate=None)
     return _slide_backward(plan, problem, dy, targets, rows, accumulate)
@@ -188,9 +188,9 @@ def _long_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, acc
     return partials
 
 
-def stack_taps(context: int) -> int:
+def _stack_taps(context: int) -> int:
     """How many taps of a long filter one thread sums."""
-    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 6))
+    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 2))
 
 
 def _slide_backward(
@@ -205,22 +205,24 @@ def _slide_backward(
 ) -> View | None:
     """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
     is_stacked = targets.wants_sums and not _is_short(problem)
-    taps = stack_taps(problem.context) if is_stacked else problem.context
+    taps = _stack_taps(problem.context) if is_stacked else problem.context
     stack, width = ceil_div(problem.context, taps), problem.width
     reads_x = targets.wants_sums or problem.silu
+    # The window of x, the weights' sums, the unfinished dx, and the weights.
     held = reads_x + targets.wants_sums + targets.wants_rows + (targets.wants_rows or problem.silu)
     x, state = (problem.x, problem.state) if reads_x else (None, None)
-    column = _column(plan, taps, held, dy, x, state, targets.dx, targets.dstate, has_sums=targets.wants_sums)
+    views, has_extras = [dy, x, state, targets.dx, targets.dstate], bool(problem.state or accumulate)
+    column = _column(plan, taps, held, views, has_sums=targets.wants_sums, has_extras=has_extras)
     vectors = width // column.vec
     across = min(vectors, _WARP) if is_stacked else vectors
     threads = ceil_div(vectors, across) * across * stack
 
-    most_tiles = None
-    if targets.wants_sums:
-        most_tiles = problem.scratch_bytes(scratch_share) // (stack * (taps + 1) * width * plan.real.itemsize) or 1
-    tile_rows = _tile_rows(plan, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
+    most_tiles = len(rows) or 1
     if earlier:
-        tile_rows = max(tile_rows, ceil_div(len(rows), earlier.shape[0]))
+        most_tiles = earlier.shape[0]
+    elif targets.wants_sums:
+        most_tiles = problem.scratch_bytes(scratch_share) // (stack * (taps + 1) * width * plan.real.itemsize) or 1
+    tile_rows = _tile_rows(plan, problem, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
     tiles = ceil_div(len(rows), tile_rows) or 1
     partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
     constants = {"VEC": column.vec, "ROWS": column.rows, "TAPS": taps, "STACKED": is_stacked}
@@ -238,11 +240,6 @@ def _slide_backward(
     return partials
 
 
-def choose_block(widest: int, words: int) -> tuple[int, int, int, int]:
-    """The channels, the rows and the taps of a block, and the resident groups."""
-    return 1, 32 // words, 16 // words, 4
-
-
 def _blocks(
     plan: Plan,
     problem: Problem,
@@ -253,16 +250,15 @@ def _blocks(
     head: View | None = None,
     dy: View | None = None,
 ) -> None:
-    widest = _widest([view for view in (problem.x, problem.state, problem.weight, out, head, dy) if view])
-    vec, block_rows, taps, resident = choose_block(widest, plan.real.itemsize // 4)
-    across, stack = min(problem.width // vec, _WARP), 4
-    bands = ceil_div(len(rows), block_rows * stack) or 1
+    block_rows, taps = (32, 16) if plan.real == float32 else (16, 8)
+    across, stack = min(problem.width, _WARP), 4
+    tile_rows = min(block_rows, problem.sequences.mean_length)
+    bands = ceil_div(len(rows), tile_rows * stack) or 1
     run = _LONGEST_RUN // 2 if problem.context > _LONGEST_RUN else 0
     constants = {
-        "VEC": vec,
         "ROWS": block_rows,
         "TAPS": taps,
-        "RUN": run, "PREFETCH": 0,
+        "RUN": run,
         "FINISH": SLOPE if dy else ACTIVATE if problem.silu else IDENTITY,
         "STATE": problem.state is not None,
         "HEAD": head is not None,
@@ -270,17 +266,17 @@ def _blocks(
     }
     plan.launch(
         BLOCKS,
-        _grid(plan, bands * ceil_div(problem.width // vec, across) * stack * across, resident - (run > 0)),
+        _grid(plan, bands * ceil_div(problem.width, across) * stack * across, 3 if run else 4),
         constants,
         **_inputs(problem, dy=dy, out=out, head=head),
-        tiling=(rows.start, rows.stop, block_rows, problem.width, across, stack),
+        tiling=(rows.start, rows.stop, tile_rows, problem.width, across, stack),
         context=problem.context,
         lookback=problem.lookback,
         accumulate=accumulate,
     )
 
 
-def choose_runs(taps: int, vec: int, is_backward: bool) -> tuple[int, int, int, int]:
+def _choose_runs(taps: int, vec: int, is_backward: bool) -> tuple[int, int, int, int]:
     """The times in a run, the runs in a round, the runs in a tile for each thread, and the resident groups."""
     step = max(vec, 4 if taps <= 8 else 8)
     return step, 2 if taps <= 8 else 1, 32 if is_backward else 16, 4 if taps <= 8 else 2
@@ -290,13 +286,16 @@ def _along_time_geometry(
     plan: Plan, problem: Problem, is_backward: bool, *others: View | None
 ) -> tuple[Grid, dict[str, int], dict[str, int]]:
     vec = _widest([view.permute((0, 2, 1)) for view in (problem.x, *others) if view])
-    step, items, runs, resident = choose_runs(problem.context, vec, is_backward)
+    step, items, runs, resident = _choose_runs(problem.context, vec, is_backward)
     rows, group = problem.sequences.rows, min(_GROUP, plan.target.max_threads)
     if not plan.target.arch:
         group, items = min(group, _WARP), 1  # Without shuffles, each sum of each thread goes through local memory.
-    team = _WARP if rows >= problem.sequences.count * _WARP * step // 2 else 4
+    team = _WARP if problem.sequences.mean_length >= _WARP * step // 2 else 4
     # Shorter tiles where that is needed to fill the device.
-    runs = max(min(runs, problem.x.size // (step * 1024 * plan.target.units)), 4 if is_backward else 1)
+    runs = max(min(runs, problem.x.size // (step * 1024 * plan.target.units)), 1)
+    if is_backward:
+        most_tiles = problem.scratch_bytes(0.08) // ((problem.context + 1) * problem.width * plan.real.itemsize) or 1
+        runs = max(runs, ceil_div(rows, most_tiles * team * step), 4)
     tiles = ceil_div(rows, team * step * runs)
     grid = Grid(ceil_div(tiles * problem.width * team, group), group, resident=resident)
     constants = {"VEC": vec, "STEP": step, "ITEMS": items, "TEAM": team}
@@ -354,7 +353,7 @@ def _grid(plan: Plan, threads: int, resident: int = 1) -> Grid:
 
 
 def _flags(problem: Problem, accumulate: float, targets: Targets | None = None) -> dict[str, int]:
-    flags = {"BREAKS": _BREAKS, "PREFETCH": _PREFETCH, "SILU": problem.silu, "STATE": problem.state is not None, "BLENDS": accumulate != 0}
+    flags = {"SILU": problem.silu, "STATE": problem.state is not None, "BLENDS": accumulate != 0}
     return {**flags, **({"ROW_GRADIENTS": targets.wants_rows, "SUMS": targets.wants_sums} if targets else {})}
 
 

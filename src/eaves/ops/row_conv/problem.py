@@ -23,6 +23,11 @@ class Sequences:
         """Kernels cut this one range into tiles, regardless of where sequences end."""
         return self.time if self.starts else self.count * self.time
 
+    @property
+    def mean_length(self) -> int:
+        """With any padding, and at least 1."""
+        return max(self.rows // max(self.count, 1), 1)
+
 
 class Targets(NamedTuple):
     """Where the gradients go. Those that are not wanted are None."""

@@ -14,9 +14,13 @@ INLINE Vec feed(Vec *sums, const Vec row, const Vec *weights, const bool mirrore
     return sums[TAPS - 1];
 }
 
-// The branch keeps the compiler from mixing the rows' multiply-adds. In order, they share an operand, and the
-// register banks can supply the other two in one cycle.
-#define EACH_ROW(i, t, stop, feeds) EACH(i, ROWS) if (BREAKS && (feeds) && t + i >= stop) break; else
+// A branch keeps the compiler from mixing the multiply-adds of the rows that it feeds. In order they share an operand,
+// and the register banks can supply the other two in one cycle. NVIDIA's OpenCL runs such a loop at half the speed.
+#ifdef __CUDACC__
+#define EACH_ROW(i, t, stop, feeds) EACH(i, ROWS) if ((feeds) && t + i >= stop) break; else
+#else
+#define EACH_ROW(i, t, stop, feeds) EACH(i, ROWS)
+#endif
 
 KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL const weight_t *weight,
              GLOBAL const bias_t *bias, GLOBAL out_t *RESTRICT out, GLOBAL const char *bounds, Dims x_strides,
@@ -34,20 +38,20 @@ KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
     EACH_SEGMENT(segment, walk) {
         const Track before = state_track_of(state, segment, lookback, place.channel);
         const Track result = track_of(out, segment, place.channel);
-        const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback, lookahead);
+        const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback,
+                                        lookahead);
         Vec sums[TAPS];
         EACH(tap, TAPS) sums[tap] = seed;
         const int stop = segment.live ? segment.live + lookahead : -FAR;
         ONE_BY_ONE for (int t = STATE ? -lookback : signal.low; t < stop; t += ROWS) {
-            Vec rows[ROWS];
+            Vec rows[ROWS], old[ROWS];
             read_signal(rows, ROWS, signal, t);
-            prefetch_rows(signal.rows, t + PREFETCH * ROWS, signal.high);
-            Writer writer;
-            open_writer(&writer, ROWS, result, t - lookahead, 0, segment.live);
+            prefetch_rows(signal.rows, t + ROWS, signal.high);
+            Writer writer = writer_of(old, ROWS, result, t - lookahead, 0, segment.live);
             EACH_ROW(i, t, stop, true) {
                 Vec y = feed(sums, rows[i], weights, false, seed);
                 if (SILU) EACH_LANE(lane) y.at[lane] = silu(y.at[lane]);
-                write_row(&writer, i, y, accumulate);
+                write_row(&writer, i, y, old, accumulate);
             }
         }
         write_padding(segment, result, accumulate);
@@ -98,21 +102,20 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
                                         halo ? halo : behind, halo ? halo : ahead);
         const Track gradient = track_of(dy, segment, place.channel), result = track_of(dx, segment, place.channel);
         const Track before = state_track_of(dstate, segment, lookback, place.channel);
-        const int written = dx ? segment.live : 0;
+        const int written = ROW_GRADIENTS && dx ? segment.live : 0;
 
         Vec window[TAPS - 1 + ROWS], pending[TAPS];
         EACH(tap, TAPS) pending[tap] = splat(0);
         if (SUMS || SILU) read_signal(window, TAPS - 1, signal, low - behind);
         ONE_BY_ONE for (int t = low; t < stop; t += ROWS) {
-            Vec rows[ROWS];
+            Vec rows[ROWS], old[ROWS], old_head[ROWS];
             read_rows(rows, ROWS, gradient, t, low, high);
             if (SUMS || SILU) read_signal(window + TAPS - 1, ROWS, signal, t + ahead);
-            prefetch_rows(gradient, t + PREFETCH * ROWS, high);
-            if (SUMS || SILU) prefetch_rows(signal.rows, t + ahead + PREFETCH * ROWS, signal.high);
+            prefetch_rows(gradient, t + ROWS, high);
+            if (SUMS || SILU) prefetch_rows(signal.rows, t + ahead + ROWS, signal.high);
             const uint given = mask_of(ROWS, t, low, high), own = mask_of(ROWS, t, 0, segment.live);
-            Writer writer, head;
-            if (ROW_GRADIENTS) open_writer(&writer, ROWS, result, t - behind, 0, written);
-            if (STATE && ROW_GRADIENTS) open_writer(&head, ROWS, before, t - behind, has_head ? -behind : 0, 0);
+            Writer writer = writer_of(old, ROW_GRADIENTS ? ROWS : 0, result, t - behind, 0, written);
+            Writer head = writer_of(old_head, STATE ? ROWS : 0, before, t - behind, has_head ? -behind : 0, 0);
             EACH_ROW(i, t, stop, ROW_GRADIENTS) {
                 if (SILU) {
                     Vec z = seed;
@@ -126,8 +129,8 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
                 }
                 if (ROW_GRADIENTS) {
                     const Vec row = feed(pending, rows[i], weights, true, splat(0));
-                    write_row(&writer, i, row, accumulate);
-                    if (STATE) write_row(&head, i, row, accumulate);
+                    write_row(&writer, i, row, old, accumulate);
+                    if (STATE) write_row(&head, i, row, old_head, accumulate);
                 }
             }
             if (SUMS || SILU) EACH(i, TAPS - 1) window[i] = window[i + ROWS];

@@ -1,6 +1,6 @@
 #include "sequences.cl"
 
-// A strided run of elements, of any type.
+// A track is a strided run of elements, of any type: here, the rows of some channels of one sequence.
 typedef struct {
     GLOBAL char *origin;
     i64 step;  // In bytes.
@@ -16,7 +16,7 @@ INLINE Track track_at(const int type, GLOBAL const void *p, const Dims strides, 
 
 #if ARCH
 // Spelt out, because the compiler would split these vectors, branch round each, and hold every address in registers.
-#define IF_WANTED(operand, access) "{ .reg .pred p; setp.ne.u32 p, " operand ", 0; @p " access "; }"
+#define IF_WANTED(access) "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " access "; }"
 #endif
 
 // The vector at the track's origin if it is wanted, else zeros.
@@ -27,7 +27,7 @@ INLINE Raw take(const Track track, uint is_wanted)
     const int bytes = VEC * BYTES_OF(track.type);
     const u64 at = (u64)track.origin;
     uint a = 0, b = 0, c = 0, d = 0;
-#define LOAD(access) asm volatile(IF_WANTED("%5", access) : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"(at), "r"(is_wanted))
+#define LOAD(access) asm volatile(IF_WANTED(access) : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"(at), "r"(is_wanted))
     if (bytes == 2) LOAD("ld.global.u16 %0, [%4]");
     if (bytes == 4) LOAD("ld.global.u32 %0, [%4]");
     if (bytes == 8) LOAD("ld.global.v2.u32 {%0, %1}, [%4]");
@@ -45,7 +45,7 @@ INLINE void give(const Track track, const Raw raw, uint is_wanted)
     const int bytes = VEC * BYTES_OF(track.type);
     const u64 at = (u64)track.origin;
     const uint a = raw.word[0], b = raw.word[1], c = raw.word[2], d = raw.word[3];
-#define STORE(access) asm volatile(IF_WANTED("%5", access) : : "r"(a), "r"(b), "r"(c), "r"(d), "l"(at), "r"(is_wanted))
+#define STORE(access) asm volatile(IF_WANTED(access) : : "r"(a), "r"(b), "r"(c), "r"(d), "l"(at), "r"(is_wanted))
     if (bytes == 2) STORE("st.global.u16 [%4], %0");
     if (bytes == 4) STORE("st.global.u32 [%4], %0");
     if (bytes == 8) STORE("st.global.v2.u32 [%4], {%0, %1}");
