@@ -7,6 +7,11 @@
 #pragma OPENCL EXTENSION cl_khr_subgroups : enable
 #endif
 
+#ifdef __clang__
+// Kernels branch on constants by design, and drivers print a count of the warnings to the user's terminal.
+#pragma clang diagnostic ignored "-Wconstant-logical-operand"
+#endif
+
 typedef long i64;
 typedef ulong u64;
 
