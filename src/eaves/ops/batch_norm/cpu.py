@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace
 
-from eaves.ops.batch_norm import cpu_kernels as kernels
-from eaves.ops.batch_norm.cpu_kernels import APPLY, GATHER, TILE, WHOLE
-from eaves.ops.batch_norm.cpu_lines import Formula
+from eaves.ops.batch_norm import cpu_channels
+from eaves.ops.batch_norm.cpu_columns import TILE, columns
+from eaves.ops.batch_norm.cpu_lines import APPLY, GATHER, WHOLE, Formula
+from eaves.ops.batch_norm.cpu_planes import planes
 from eaves.ops.batch_norm.problem import STATISTICS, Backward, Forward, Problem, Tallies
 from eaves.runtime.dtypes import float64, int64
 from eaves.runtime.plan import Argument, Plan, Tasks
@@ -17,6 +18,7 @@ _FEW_CHANNELS = 16
 _PART_BYTES = 256 << 10
 _MOST_TASKS = 128
 _FEWEST_ROWS = 64
+_SHORTEST_TASK = 32
 _NARROW_VECTORS = 4
 _SHORTEST_STREAM_BYTES = 1024
 
@@ -27,7 +29,7 @@ def forward(plan: Plan, problem: Problem, step: Forward, tallies: Tallies | None
     walk = _Walk(plan, problem, is_coupled=False)
     batches = step.batches and step.batches.reshape((1,))
     if batches is not None:
-        plan.launch(kernels.count_batch, Tasks(1, 0), batches=batches)
+        plan.launch(cpu_channels.count_batch, Tasks(1, 0), batches=batches)
     saved = step.saved or plan.empty((STATISTICS, problem.channels), plan.real)
     channels: Arguments = {"saved": saved, "weight": step.weight, "bias": step.bias, "mean": step.mean, "var": step.var}
     channels |= {"batches": batches if step.momentum is None else None, "momentum": step.momentum, "eps": step.eps}
@@ -40,8 +42,8 @@ def forward(plan: Plan, problem: Problem, step: Forward, tallies: Tallies | None
         walk.launch(APPLY, None, {"saved": saved})
     if problem.mask is not None and walk.problem.mask is None:
         out = problem.tensors["out"]
-        tasks = Tasks(ceil_div(problem.mask.size, kernels.MASK_BYTES), out.nbytes)
-        plan.launch(kernels.pack_mask, tasks, out=out.reshape((out.size,)), mask=problem.mask)
+        tasks = Tasks(ceil_div(problem.mask.size, cpu_channels.MASK_BYTES), out.nbytes)
+        plan.launch(cpu_channels.pack_mask, tasks, out=out.reshape((out.size,)), mask=problem.mask)
 
 
 def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
@@ -73,7 +75,7 @@ class _Walk:
             problem = problem.viewed(problem.x.shape[:3], lambda strides: strides[:3])
         self._has_planes = problem.x.ndim == 3
         outer, groups, middle, *width = problem.x.shape
-        self._tiles = groups * math.prod(ceil_div(columns, TILE) for columns in width)
+        self._tiles = groups * math.prod(ceil_div(each, TILE) for each in width)
 
         tile_bytes = problem.x.nbytes // self._tiles
         has_enough = self._tiles >= _FEW_CHANNELS and tile_bytes <= _LARGEST_CHANNEL_BYTES
@@ -99,19 +101,21 @@ class _Walk:
 
     def launch(self, phase: str, tallies: Tallies | None, channels: Arguments) -> None:
         problem, formula, parts = self.problem, self._formula, 1 if phase == WHOLE else self._parts
+        if phase == APPLY and self._has_planes and problem.x.shape[2] >= _SHORTEST_TASK:
+            parts = max(parts, problem.x.shape[0])  # With a plane each, the tasks run along memory.
         if phase == GATHER and not problem.is_backward:
             # The first pass is the same whatever follows it, and is compiled once.
             problem = Problem({"x": problem.x}, problem.lengths)
             formula = replace(formula, activation=None, streams=False)
         self._plan.launch(
-            kernels.planes if self._has_planes else kernels.columns,
+            planes if self._has_planes else columns,
             Tasks(self._tiles * parts, problem.nbytes),
             {"formula": formula, "phase": phase},
             **problem.tensors,
             lengths=problem.lengths,
             mask=problem.mask,
-            sums=tallies and tallies.sums,
-            counts=tallies and tallies.counts,
+            sums=tallies.sums if tallies else None,
+            counts=tallies.counts if tallies else None,
             parts=parts,
             **({} if self._has_planes else {"folds": self._folds}),
             **channels,
@@ -129,12 +133,12 @@ def _folds(plan: Plan, problem: Problem) -> int:
 
 def _settle(plan: Plan, problem: Problem, tallies: Tallies | None, pooled: Tallies | None, channels: Arguments) -> None:
     plan.launch(
-        kernels.settle,
-        Tasks(ceil_div(problem.channels, TILE), tallies.sums.nbytes if tallies else 0),
-        sums=tallies and tallies.sums,
-        counts=tallies and tallies.counts,
-        pooled=pooled and pooled.sums,
-        pooled_counts=pooled and pooled.counts,
+        cpu_channels.settle,
+        Tasks(ceil_div(problem.channels, cpu_channels.CHANNELS), tallies.sums.nbytes if tallies else 0),
+        sums=tallies.sums if tallies else None,
+        counts=tallies.counts if tallies else None,
+        pooled=pooled.sums if pooled else None,
+        pooled_counts=pooled.counts if pooled else None,
         size=problem.channels,
         **channels,
     )

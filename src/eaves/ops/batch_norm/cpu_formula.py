@@ -5,11 +5,12 @@ tally.cl and activation.cl are its twins. A channel is an integer, or a `Span` o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eaves.ops.batch_norm.problem import BIAS, COUNT, INVERSE_DEVIATION, MEAN, WEIGHT
-from eaves.runtime.cpu.simd import Array, Value, fma, maximum, real, silu, silu_slope, sqrt, when, where
+from eaves.runtime.cpu.simd import Array, Span, Value, Var, fma, maximum, real, silu, silu_slope, sqrt, when, where
 from eaves.runtime.dtypes import float64
 
 
@@ -19,27 +20,46 @@ class Tally(NamedTuple):
     sum: Value
     products: Value
     pivot: Value
-    count: Value
+    values: Value
+    """How many."""
 
-    def centred(self) -> Tally:
-        """About the mean, so that the squares of further values do not cancel. `sum` keeps what rounding it loses."""
-        return self._about(self.pivot + self.sum / maximum(self.count, 1.0))
+    def extended(self, total: Value, products: Value, pivot: Value, values: Value) -> Tally:
+        """With more values, summed about `pivot`: our own, unless we have no values yet.
+
+        The pivot then moves to the mean, so that later squares do not cancel. `sum` keeps what rounding it loses.
+        """
+        both = Tally(self.sum + total, self.products + products, wide(pivot), self.values + values)
+        return both._about(both.pivot + both.sum / maximum(both.values, 1.0))
 
     def merged(self, other: Tally) -> Tally:
-        base, count = where(self.count == 0, other.pivot, self.pivot), self.count + other.count
-        mean = base + fma(other.count, other.pivot - base, self.sum + other.sum) / maximum(count, 1.0)
+        base, count = where(self.values == 0, other.pivot, self.pivot), self.values + other.values
+        mean = base + fma(other.values, other.pivot - base, self.sum + other.sum) / maximum(count, 1.0)
         a, b = self._about(mean), other._about(mean)
         return Tally(a.sum + b.sum, a.products + b.products, a.pivot, count)
 
     def _about(self, near: Value) -> Tally:
         pivot = wide(real(near))
         shift = pivot - self.pivot
-        moved = fma(-self.count, shift, self.sum)
-        return Tally(moved, fma(-shift, self.sum + moved, self.products), pivot, self.count)
+        moved = fma(-self.values, shift, self.sum)
+        return Tally(moved, fma(-shift, self.sum + moved, self.products), pivot, self.values)
 
 
 def wide(value: Value) -> Value:
     return value.astype(float64)
+
+
+def assign(variables: Sequence[Var], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
+def publish(sums: Any, counts: Array | None, source: Any, channel: Any, tally: Sequence[Value]) -> None:
+    """Write a tally where `Tallies` in problem.py has it. All channels have the same count, so only the first does."""
+    for row in range(2 if counts is None else 3):
+        sums[source, row, channel] = tally[row]
+    if counts is not None:
+        with when((channel.start if isinstance(channel, Span) else channel) == 0):
+            counts[source, 0] = tally[3]
 
 
 def passes_relu(z: Value) -> Value:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eaves.ops.batch_norm.cpu_formula import Coefficients, activate, activation_gradient, passes_relu
+from eaves.ops.batch_norm.cpu_formula import Coefficients, activate, activation_gradient, assign, passes_relu
 from eaves.runtime.cpu.simd import (
     Array,
     Span,
     Value,
+    Var,
     bitmask,
     ceil_div,
     fma,
@@ -24,7 +25,10 @@ from eaves.runtime.cpu.simd import (
 )
 from eaves.runtime.dtypes import int32
 
-TENSORS = ("x", "residual", "dy", "out", "dx", "dresidual")
+WHOLE, GATHER, APPLY = "whole", "gather", "apply"
+
+_INPUTS, _RESULTS = ("x", "residual", "dy"), ("out", "dx", "dresidual")
+_PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,16 @@ class Lines:
     mask: Array | None
     bit: Any = 0
     """Where in the mask the part starts."""
+
+    @staticmethod
+    def among(arrays: dict[str, Any], formula: Formula, mask: Array | None) -> tuple[Lines, dict[str, Any]]:
+        """The tensors among a kernel's arguments, and the other arguments."""
+        tensors = {name: array for name, array in arrays.items() if name in (*_INPUTS, *_RESULTS)}
+        return Lines(formula, tensors, mask), {name: array for name, array in arrays.items() if name not in tensors}
+
+    @property
+    def prefetch_distance(self) -> int:
+        return _PREFETCH_BYTES // self.x.dtype.itemsize
 
     @property
     def x(self) -> Array:
@@ -72,22 +86,14 @@ class Lines:
             return (Span(start) for start in loop(0, self.x.shape[0], lanes()))
         return spans(self.x.shape[0], unroll=unroll)
 
-    def prefetch(self, index: Any, names: tuple[str, ...] = ("x", "dy")) -> None:
+    def prefetch(self, index: Any, names: tuple[str, ...] = _INPUTS) -> None:
         for name in names:
             if name in self.tensors:
                 self.tensors[name].prefetch(index)
 
-    def gradient(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
-        """dz and x - mean. Both are 0 outside the span."""
-        centred, z = self._normalized(span, coefficients)
-        dy = self.tensors["dy"][span]
-        if self.mask is None:
-            return span.where(activation_gradient(self.formula.activation, dy, z)), span.where(centred)
-        return where(self._read_mask(self.mask, span), dy, 0.0), span.where(centred)
-
     def write(self, span: Span, coefficients: Coefficients) -> None:
         if self.is_backward:
-            return self.write_gradients(span, coefficients, *self.gradient(span, coefficients))
+            return self._write_gradients(span, coefficients, *self._gradient(span, coefficients))
         _, z = self._normalized(span, coefficients)
         self._store("out", span, activate(self.formula.activation, z))
         if self.mask is not None:
@@ -96,16 +102,31 @@ class Lines:
                 self.mask[first + byte] = bits >> 8 * byte
         return None
 
-    def write_gradients(self, span: Span, coefficients: Coefficients, dz: Value, centred: Value) -> None:
+    def add_gradient(self, sums: list[Var], span: Span, coefficients: Coefficients) -> None:
+        """Where dx does not wait for the sums, it is written in the same pass."""
+        dz, centred = self._gradient(span, coefficients)
+        assign(sums, [sums[0] + dz, fma(dz, centred, sums[1])])
+        if not self.formula.is_coupled:
+            self._write_gradients(span, coefficients, dz, centred)
+
+    def clear(self) -> None:
+        for span in spans(self.x.shape[0]):
+            for name in filter(self.tensors.__contains__, _RESULTS):
+                self.tensors[name][span] = 0.0
+
+    def _gradient(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
+        """dz and x - mean. Both are 0 outside the span."""
+        centred, z = self._normalized(span, coefficients)
+        dy = self.tensors["dy"][span]
+        if self.mask is None:
+            return span.where(activation_gradient(self.formula.activation, dy, z)), span.where(centred)
+        return where(self._read_mask(self.mask, span), dy, 0.0), span.where(centred)
+
+    def _write_gradients(self, span: Span, coefficients: Coefficients, dz: Value, centred: Value) -> None:
         self._store("dresidual", span, dz)
         if self.formula.is_coupled:
             dz = dz - fma(centred, coefficients.slope, coefficients.offset)
         self._store("dx", span, coefficients.gain * dz)
-
-    def clear(self) -> None:
-        for span in spans(self.x.shape[0]):
-            for name in self.tensors.keys() & ("out", "dx", "dresidual"):
-                self.tensors[name][span] = 0.0
 
     def _normalized(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
         centred = self.x[span] - coefficients.mean
@@ -117,18 +138,20 @@ class Lines:
             array[replace(span, streams=array if self.formula.streams else None)] = value
 
     def _read_mask(self, mask: Array, span: Span) -> Value:
-        bit = self.bit + span.start
+        bit: Value = self.bit + span.start
+        word: Any
         if self.formula.is_aligned and lanes() >= 8:
             word = sum(mask[(bit >> 3) + byte] << 8 * byte for byte in range(lanes() // 8))
         else:
             reach = range(ceil_div(lanes() + 7, 8))
-            word = sum(mask[minimum((bit >> 3) + byte, mask.shape[0] - 1)] << 8 * byte for byte in reach) >> (bit & 7)
+            word = sum(mask[minimum((bit >> 3) + byte, mask.shape[0] - 1)] << 8 * byte for byte in reach)
+            word >>= bit & 7
         return (word.astype(int32) & (1 << iota())) != 0
 
 
 def runs(part: Any, parts: Any, outer: Any, middle: Any, lengths: Array | None) -> Iterator[tuple[Value, ...]]:
     """The stretches of `middle` in one part of outer * middle: each as its outer index, start, padding and stop."""
-    size = ceil_div(outer * middle, parts * lanes()) * lanes()
+    size = where(parts == outer, middle, ceil_div(outer * middle, parts * lanes()) * lanes())
     begin, end = part * size, minimum((part + 1) * size, outer * middle)
     for index in loop(begin // middle, where(begin < end, ceil_div(end, middle), 0)):
         start, stop = maximum(begin - index * middle, 0), minimum(end - index * middle, middle)

@@ -41,23 +41,24 @@ INLINE Tally posted(const Desk desk, int row)
 // How many slots share the merging of `rows` tallies in each column.
 INLINE int mergers_of(const Desk desk, int rows) { return min((rows + FAN_IN - 1) / FAN_IN, desk.slots); }
 
-// Set `tally` to this slot's share of `rows` tallies, each given by the expression `of_row`.
-#define MERGE_ROWS(tally, desk, rows, of_row)                                               \
-    {                                                                                       \
-        const int mergers = mergers_of(desk, rows);                                         \
-        const bool merges = desk.slot < mergers && desk.channel >= 0;                       \
-        tally = no_tally();                                                                 \
-        ROLLED for (int first = merges ? desk.slot : rows; first < rows; first += FAN_IN * mergers) { \
-            Tally parts[FAN_IN + 1];                                                        \
-            EACH(i, FAN_IN) {                                                               \
-                const int row = first + i * mergers;                                        \
-                parts[i] = row < rows ? (of_row) : no_tally();                              \
-            }                                                                               \
-            parts[FAN_IN] = tally;                                                          \
-            tally = merged(parts);                                                          \
-        }                                                                                   \
-    }
 #define ROLLED _Pragma("unroll 1")
+
+// Set `tally` to this slot's share of `rows` tallies, each given by the expression `of_row`.
+#define MERGE_ROWS(tally, desk, rows, of_row)                                                         \
+    {                                                                                                 \
+        const int mergers = mergers_of(desk, rows);                                                   \
+        const bool merges = desk.slot < mergers && desk.channel >= 0;                                 \
+        tally = no_tally();                                                                           \
+        ROLLED for (int first = merges ? desk.slot : rows; first < rows; first += FAN_IN * mergers) { \
+            Tally parts[FAN_IN + 1];                                                                  \
+            EACH(i, FAN_IN) {                                                                         \
+                const int row = first + i * mergers;                                                  \
+                parts[i] = row < rows ? (of_row) : no_tally();                                        \
+            }                                                                                         \
+            parts[FAN_IN] = tally;                                                                    \
+            tally = merged(parts);                                                                    \
+        }                                                                                             \
+    }
 
 // Merge the `rows` rows that have just been posted, for the threads in the first slot.
 INLINE Tally pool_board(const Desk desk, int rows)

@@ -122,7 +122,7 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const x_t *residual, GLOBAL x_t *out,
             }
             EACH(item, APPLY_ITEMS) {
                 const Place place = places[item];
-                if (!place.exists && !MASKED) continue;
+                if (!MASKED && !place.exists) continue;
                 const Vec values = unpack(x, xs[item]);
                 Vec z, y;
                 EACH_LANE(lane) {

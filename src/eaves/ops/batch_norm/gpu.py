@@ -25,36 +25,41 @@ FORWARD, BACKWARD, POOL, PACK_MASK = (
 _GROUP = 256
 _MOST_32_BIT_OFFSET = 1 << 30
 _MERGES_IN_PLACE = 4 << 20
+"""The most bytes of tallies that the groups of a second pass may read between them."""
 
 _NO_STEP = Forward(None, None, None, None, True, None, None, 0.0, 0.0)
 
 
 def forward(plan: Plan, problem: Problem, step: Forward, tallies: Tallies | None) -> None:
     vectors, packs_mask = _vectorize_forward(plan, problem)
-    is_cumulative = step.momentum is None
-    # The count of batches must be final before any group reads it, so the first launch that may add to it does.
-    uncounted = step.batches
-    if step.uses_batch and tallies is None:
-        walk = whole_walk(vectors, plan.target, needs_order=is_cumulative) or gather_walk(vectors, plan.target)
-        tallies = _tallies(plan, walk, problem)
-        _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
-        uncounted, is_done = None, walk.phase != GATHER
-    else:
-        is_done = False
-    if not is_done:
-        walk = apply_walk(vectors, plan.target)
-        if tallies and (_is_worth_pooling(walk, tallies) or (is_cumulative and uncounted)):
-            tallies, uncounted = _pool(plan, tallies, _one_each(plan, problem), batches=uncounted), None
-        _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
+    _normalize(plan, vectors, step, tallies)
     if packs_mask:
         threads, out = min(_GROUP, plan.target.max_threads), problem.tensors["out"]
         grid = Grid(ceil_div(out.size, 8 * threads), threads, early=True)
         plan.launch(PACK_MASK, grid, {"VEC": 8, "ACTIVATION": 0}, out=out, mask=problem.mask, size=out.size)
 
 
+def _normalize(plan: Plan, vectors: Vectors, step: Forward, tallies: Tallies | None) -> None:
+    """The first launch counts the batch. If the momentum is 1 / that count, no group may read it before all can."""
+    is_cumulative, uncounted = step.momentum is None, step.batches
+    if step.uses_batch and tallies is None:
+        walk = whole_walk(vectors, plan.target, needs_order=is_cumulative) or gather_walk(vectors, plan.target)
+        tallies = _tallies(plan, walk)
+        _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
+        if walk.phase != GATHER:
+            return
+        uncounted = None
+    walk = apply_walk(vectors, plan.target)
+    if tallies and (_is_worth_pooling(walk, tallies) or (is_cumulative and uncounted)):
+        pooled = Tallies.single(plan, vectors.channels, is_backward=False)
+        _pool(plan, tallies, pooled, batches=uncounted)
+        tallies, uncounted = pooled, None
+    _forward(plan, walk, tallies, step, counts_batch=uncounted is not None)
+
+
 def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
     walk = gather_walk(vectorize(problem, _widest(problem)), plan.target)
-    tallies = _tallies(plan, walk, problem)
+    tallies = _tallies(plan, walk)
     assert tallies is not None
     _forward(plan, walk, tallies, _NO_STEP)
     _pool(plan, tallies, message)
@@ -65,7 +70,7 @@ def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | No
     if tallies is None and (step.is_coupled or step.has_parameter_gradients or message):
         walk = whole_walk(vectors, plan.target, needs_order=False) if step.is_coupled else None
         walk = walk or gather_walk(vectors, plan.target)
-        tallies = _tallies(plan, walk, problem)
+        tallies = _tallies(plan, walk)
         _backward(plan, walk, tallies, step)
         if walk.phase != GATHER:
             return
@@ -75,7 +80,9 @@ def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | No
             return
     walk = apply_walk(vectors, plan.target)
     if tallies and _is_worth_pooling(walk, tallies):
-        tallies = _pool(plan, tallies, _one_each(plan, problem), replace(step, dweight=None, dbias=None))
+        pooled = Tallies.single(plan, vectors.channels, is_backward=True)
+        _pool(plan, tallies, pooled, replace(step, dweight=None, dbias=None))
+        tallies = pooled
     _backward(plan, walk, tallies, step)
 
 
@@ -104,17 +111,15 @@ def _has_wide_counts(tallies: Tallies | None) -> bool:
     return tallies is not None and tallies.counts is not None and tallies.counts.dtype == int64
 
 
-def _tallies(plan: Plan, walk: Walk, problem: Problem) -> Tallies | None:
+def _tallies(plan: Plan, walk: Walk) -> Tallies | None:
+    """Room for each part's tallies, unless they never leave its group."""
     if walk.phase != GATHER and walk.cluster == 1 and not walk.rounds:
         return None
-    sums = plan.empty((walk.sources, 2 if problem.is_backward else 3, problem.channels), plan.real)
-    if problem.is_backward:
-        return Tallies(sums)
-    return Tallies(sums, plan.empty((walk.sources, problem.channels), int64 if _is_huge(walk) else int32))
-
-
-def _one_each(plan: Plan, problem: Problem) -> Tallies:
-    return Tallies.single(plan, problem.channels, problem.is_backward)
+    sources, channels = walk.sources, walk.vectors.channels
+    if walk.vectors.problem.is_backward:
+        return Tallies(plan.empty((sources, 2, channels), plan.real))
+    counts = plan.empty((sources, channels), int64 if _is_huge(walk) else int32)
+    return Tallies(plan.empty((sources, 3, channels), plan.real), counts)
 
 
 def _forward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Forward, counts_batch: bool = False) -> None:
@@ -159,7 +164,7 @@ def _backward(plan: Plan, walk: Walk, tallies: Tallies | None, step: Backward) -
 
 def _pool(
     plan: Plan, tallies: Tallies, pooled: Tallies | None, step: Backward | None = None, batches: View | None = None
-) -> Tallies | None:
+) -> None:
     threads, channels = min(_GROUP, plan.target.max_threads), tallies.sums.shape[2]
     columns = min(channels, 4 if tallies.sources > threads else 8 if tallies.sources > 64 else 32)
     board = board_bytes(threads, 1, plan.real, step is not None)
@@ -168,16 +173,15 @@ def _pool(
         Grid(ceil_div(channels, columns), threads, shared_bytes=board, early=True),
         {"BACKWARD": step is not None, "WIDE_INDICES": True, "WIDE_COUNTS": True},
         **_table(tallies, channels),
-        pooled=pooled and pooled.sums,
-        pooled_counts=pooled and pooled.counts,
+        pooled=pooled.sums if pooled else None,
+        pooled_counts=pooled.counts if pooled else None,
         pooled_table=_table(pooled, channels)["table"],
         across=columns,
         batches=batches,
-        saved=step and step.saved,
-        dweight=step and step.dweight,
-        dbias=step and step.dbias,
+        saved=step.saved if step else None,
+        dweight=step.dweight if step else None,
+        dbias=step.dbias if step else None,
     )
-    return pooled
 
 
 def _constants(walk: Walk, problem: Problem, tallies: Tallies | None) -> dict[str, int]:
@@ -202,12 +206,8 @@ def _constants(walk: Walk, problem: Problem, tallies: Tallies | None) -> dict[st
 
 
 def _is_huge(walk: Walk) -> bool:
-    problem = walk.vectors.problem
-    reaches = (
-        *map(_reach, problem.tensors.values()),
-        STATISTICS * walk.sources * problem.x.shape[1] * walk.vectors.lanes,
-    )
-    return max(reaches) > _MOST_32_BIT_OFFSET
+    table_size = STATISTICS * walk.sources * walk.vectors.channels
+    return max(table_size, *map(_reach, walk.vectors.problem.tensors.values())) > _MOST_32_BIT_OFFSET
 
 
 def _reach(view: View) -> int:
@@ -216,12 +216,11 @@ def _reach(view: View) -> int:
 
 
 def _arguments(walk: Walk, problem: Problem, tallies: Tallies | None, names: tuple[str, ...]) -> dict[str, Argument]:
-    _, groups, _, _ = problem.x.shape
     arguments: dict[str, Argument] = {"mask": problem.mask, "mask_strides": contiguous_strides(problem.x.shape)}
     for name in names:
         view = problem.tensors.get(name)
         arguments |= {name: view, f"{name}_strides": view.strides if view else ()}
-    return {**arguments, "lengths": problem.lengths, **walk.arguments(), **_table(tallies, groups * walk.vectors.lanes)}
+    return {**arguments, "lengths": problem.lengths, **walk.arguments(), **_table(tallies, walk.vectors.channels)}
 
 
 def _table(tallies: Tallies | None, channels: int) -> dict[str, Argument]:

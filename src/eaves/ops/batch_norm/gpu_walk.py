@@ -53,6 +53,10 @@ class Vectors:
     is_ragged: bool = False
 
     @property
+    def channels(self) -> int:
+        return self.problem.x.shape[1] * self.lanes
+
+    @property
     def copies(self) -> int:
         """How many columns each channel has."""
         return self.problem.x.shape[3] // self.lanes
@@ -216,10 +220,10 @@ def whole_walk(vectors: Vectors, target: Target, *, needs_order: bool) -> Walk |
     """One launch for both passes, where that pays. With `needs_order`, all of the first pass precedes the second."""
     single = _tiled(vectors, WHOLE, min(_GROUP, target.max_threads), _TILE_BYTES)
     if vectors.copies == 1 and not needs_order:
-        fills_device = single.tiles >= target.units
-        if single.steps <= _FEW_STEPS or (fills_device and single.tile_bytes <= _GROUP_BYTES):
+        suits_group = single.tile_bytes <= _GROUP_BYTES and single.steps <= _MOST_STEPS
+        if single.steps <= _FEW_STEPS or (suits_group and single.tiles >= target.units):
             return replace(single, most_shared_bytes=_shared(_GROUP_SHARED, target))
-        cluster = min(next_power_of_two(ceil_div(single.tile_bytes, _CLUSTER_SHARED)), target.max_cluster)
+        cluster = min(next_power_of_two(ceil_div(single.tile_bytes, _GROUP_BYTES)), target.max_cluster)
         fits = single.tile_bytes <= cluster * _CLUSTER_GROUP_BYTES and single.tiles * cluster >= target.units
         if vectors.problem.has_planes and cluster > 1 and fits:
             return replace(single, parts=cluster, cluster=cluster, most_shared_bytes=_shared(_CLUSTER_SHARED, target))

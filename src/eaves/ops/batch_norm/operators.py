@@ -48,8 +48,9 @@ def forward(
                 check_parameter(name, running.shape, channels.shape)
 
     given = (None, None) if training or mean is None else (mean.detach(), var.detach())
-    arguments = x, weight, bias, residual, *given, lengths, channels.axes, activation, eps
-    tensors = [tensor for tensor in arguments[:7] if tensor is not None]
+    arrays = x, weight, bias, residual, given[0], given[1], lengths
+    arguments = *arrays, channels.axes, activation, eps
+    tensors = [tensor for tensor in arrays if tensor is not None]
     if exchange is not None or autograd.route(*tensors) == autograd.PLAIN:
         y, statistics, mask = plain.forward(*arguments, saves, exchange)
     else:
@@ -159,9 +160,9 @@ def _fake_backward(x: Tensor, dy: Tensor, statistics: Tensor, *rest: Any) -> tup
     return tuple(result if wants else x.new_empty(0) for result, wants in zip(results, rest[-1], strict=True))
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     x, weight, bias, residual, mean, _, lengths, axes, activation, _, _ = inputs
-    _, statistics, mask = output
+    statistics, mask = output[1:]
     ctx.mark_non_differentiable(statistics, mask)
     ctx.set_materialize_grads(False)
     ctx.context = x.shape, x.stride(), tuple(axes), activation, mean is None

@@ -42,7 +42,7 @@ INLINE Tally about(Tally tally, real pivot)
 INLINE real share_of_each(Count count) { return quick_reciprocal(max(count, (Count)1)); }
 INLINE Tally centred(Tally tally) { return about(tally, fma(tally.sum, share_of_each(tally.count), tally.pivot)); }
 
-// A merge is a chain of slow steps, so many tallies go through it side by side.
+// A merge is a chain of slow steps, so many tallies go through it side by side: this many, and a running one.
 #define FAN_IN 8
 
 INLINE Tally merged(const Tally *parts)
