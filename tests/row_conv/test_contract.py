@@ -40,10 +40,10 @@ def test_worked_examples(backend, starts, lookback, y, dx, dweight):
 @pytest.mark.parametrize(("context", "lookback", "layout"), [(4, 2, None), (4, 2, transposed), (100, 13, None)])
 @pytest.mark.parametrize("spoilt", ["x", "dy", "state"])
 def test_a_nan_reaches_only_the_windows_that_hold_it(backend, context, lookback, layout, spoilt):
-    arguments = case((200, 8), context, lookback, full=True, layout=layout, starts=offsets(30, 141, 29))
+    arguments = case((200, 8), context, lookback, full=True, layout=layout, starts=offsets(30, 141, 0, 29))
     dy = (layout or np.array)(random((200, 8), seed=1))
     if spoilt == "state":
-        arguments["state"][1, 0] = np.nan
+        arguments["state"][1:3, 0] = np.nan
     else:
         (dy if spoilt == "dy" else arguments["x"])[[30, 170], [0, 1]] = np.nan
     check(backend, arguments, dy, is_finite=False)

@@ -121,9 +121,9 @@ def test_long_silu_goes_slab_by_slab(backend, shape, bounds):
 @pytest.mark.parametrize("layout", [None, transposed])
 def test_long_sums_of_like_terms_stay_accurate(backend, layout):
     rows, x = 1_500_000, np.full((1_500_000, 3), 0.1, float32)
-    x = backend.put(layout(x) if layout else x)
-    dweight = eaves.row_conv_backward(x, x, np.ones((3, 3), float32), lookback=1).dweight
-    total = np.array([[rows - 1], [rows], [rows - 1]]) * np.full(3, float(float32.type(0.1)) ** 2)
+    x, dy = (backend.put(layout(array) if layout else array) for array in (x, np.ones_like(x)))
+    dweight = eaves.row_conv_backward(dy, x, np.ones((3, 3), float32), lookback=1).dweight
+    total = np.array([[rows - 1], [rows], [rows - 1]]) * np.full(3, float(float32.type(0.1)))
     assert_close(backend.get(dweight), Expected(total, total))
 
 
@@ -163,7 +163,7 @@ def test_each_gradient_alone(backend, kernel, wrt):
 @pytest.mark.parametrize("kernel", FULL)
 def test_accumulation(backend, kernel):
     context, lookback, layout, _ = FULL[kernel]
-    arguments = case((3, 60, 40), context, lookback, full=True, layout=layout, lengths=np.array([60, 0, 45]))
+    arguments = case((3, 60, 48), context, lookback, full=True, layout=layout, lengths=np.array([60, 0, 45]))
     given, dy = on(backend, arguments), gradient_for(arguments["x"])
     out = backend.put(dy)
     assert eaves.row_conv(**given, out=out, accumulate=-0.5) is out

@@ -30,18 +30,18 @@ def forward(
     return_state: bool,
 ) -> Any:
     floats = _floats(x, weight, bias, state)
-    bounds = _bounds(x, starts, lengths)
     dtype = autograd.autocast_type(x) or x.dtype
     if out is not None:
         is_direct = autograd.writes_directly(*floats, out)
     else:
-        # One plan for both results halves the cost of a decoding step.
-        given = [tensor for tensor in floats if tensor is not None] if return_state else []
-        is_direct = len(given) > 0 and not autograd.is_recording(given) and autograd.route(*given) == KERNELS
+        # A decoding step then costs one plan for both its results, and no operator.
+        given = [array for array in (*floats, starts, lengths) if array is not None and isinstance(array, Tensor)]
+        is_direct = not autograd.is_recording(given) and autograd.route(*given) == KERNELS
     if is_direct:
         options = lookback, silu, NUMPY_TYPES[dtype], accumulate, bool(return_state)
-        return planner.forward(*floats, *checked_bounds(x, *bounds), out, *options)
+        return planner.forward(*floats, *checked_bounds(x, starts, lengths), out, *options)
 
+    bounds = _bounds(x, starts, lengths)
     kept = None
     if return_state:
         planner.check_causal(floats[1], lookback)
