@@ -237,7 +237,7 @@ def test_quantized_residual_and_relu(backend):
     assert_close(backend.get(out), reference.batch_norm(x, *arguments, residual=residual, activation="relu"))
 
 
-@pytest.mark.parametrize("shape", [(0, 3), (2, 3, 0), (2, 0, 4)])
+@pytest.mark.parametrize("shape", [(0, 3), (0, 1), (2, 3, 0), (2, 0, 4)])
 @on("numpy", "torch", "cuda", "cupy")
 def test_empty_inputs(backend, shape):
     Case(random(shape), activation="relu", residual=True).check(backend)

@@ -12,7 +12,7 @@ from nvrtc import nvidia
 
 from eaves.ops.batch_norm import gpu, planner
 from eaves.ops.batch_norm.problem import STATISTICS
-from eaves.runtime.dtypes import compute_type, uint8
+from eaves.runtime.dtypes import compute_type, int64, uint8
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import View, ceil_div, contiguous_strides
 
@@ -60,19 +60,19 @@ def test_any_call_matches_the_definition(backend):
 
 
 def launches_for_any_size(target):
-    """Forward and backward with a mask, at sizes that no test could run."""
-    rng = np.random.default_rng(0)
-    for _ in range(200):
-        shape = tuple(int(n) for n in np.geomspace(2, 4096, 23)[rng.integers(0, 23, rng.integers(2, 5))].round())
+    """Forward and backward with a mask, at sizes that no test could run, and at the smallest."""
+    rng, sizes = np.random.default_rng(0), [0, 1, 1, *np.geomspace(2, 4096, 23).round().astype(int).tolist()]
+    for _ in range(500):
+        shape = tuple(rng.choice(sizes[: rng.choice([4, len(sizes)], p=[0.1, 0.9])], rng.integers(2, 5)).tolist())
         shape = shape if math.prod(shape) < 2**36 else shape[1:]
         dtype, axis = FLOATS[rng.integers(3 + target.fp64)], int(rng.choice([1, -1]))
         x, plan = View(0, dtype, shape, contiguous_strides(shape)), Plan(target, 12)
-        saved = plan.empty((STATISTICS, shape[axis]), compute_type(dtype))
-        mask, options = plan.empty((ceil_div(x.size, 8),), uint8), ((axis,), "relu", True)
-        planner.forward.planner(plan, x, None, x, *[None] * 9, *options, 0.1, 1e-5, True)
-        planner.backward.planner(
-            plan, x, x, saved, mask, *[None] * 3, shape, x.strides, *options, (1, (), (), 1), False
-        )
+        saved, batches = plan.empty((STATISTICS, shape[axis]), compute_type(dtype)), plan.empty((), int64)
+        mask, options = plan.empty((ceil_div(x.size, 8),), uint8), ((axis,), "relu")
+        momentum, wanted = [0.1, None][rng.integers(2)], (True, (), (), True)
+        planner.forward.planner(plan, x, None, x, *[None] * 7, batches, None, *options, False, momentum, 1e-5, True)
+        planner.backward.planner(plan, x, x, saved, mask, *[None] * 3, shape, x.strides, *options, True, wanted, False)
+        planner.summarise.planner(plan, x, None, (axis,))
         yield from (launch for launch in plan.launches if launch.code in (gpu.FORWARD, gpu.BACKWARD))
 
 
@@ -83,9 +83,9 @@ SMALL = Target("opencl", "small", 0, fp64=False, units=4, max_threads=64, shared
 def test_gpu_launches_fit_the_device_and_cover_the_data(target):
     for launch in launches_for_any_size(target):
         grid, constants, arguments = launch.geometry, launch.constants, launch.arguments
-        tiles, _, parts, _, steps, held = arguments["pace"]
+        tiles, at_once, parts, _, steps, held = arguments["pace"]
         _, tiles_across, across, _, span = arguments["divisors"]
-        outer, groups, _, width, _, _ = arguments["shape"]
+        outer, groups, _, width, lanes, _ = arguments["shape"]
         own, inputs = 1 if constants["PLANES"] else constants["VEC"], 1 + constants["BACKWARD"]
         shelves = held * grid.threads * constants["VEC"] * arguments["x"].itemsize * inputs
         assert constants["BOARD_BYTES"] + shelves <= grid.shared_bytes <= target.shared_bytes
@@ -95,4 +95,5 @@ def test_gpu_launches_fit_the_device_and_cover_the_data(target):
         assert tiles_across * across * own >= width
         assert parts * steps * (grid.threads // across) >= outer * span
         assert steps <= 512
+        assert at_once == tiles or width == lanes, "a channel's columns must meet in one round"
         assert constants["WIDE_INDICES"] or arguments["x"].size < 2**31

@@ -79,7 +79,8 @@ class Vectors:
 def vectorize(problem: Problem, widest: int) -> Vectors:
     outer, groups, middle, lanes = problem.x.shape
     repeat = 1
-    if problem.has_planes and middle < _SHORTEST_PLANE and problem.is_contiguous and problem.lengths is None:
+    is_short = problem.has_planes and 1 < middle < _SHORTEST_PLANE
+    if is_short and problem.is_contiguous and problem.lengths is None:
         # Planes this short would waste most of each access. A whole sample is one row instead.
         lanes, repeat = groups, middle
         problem = problem.viewed((1, 1, outer, groups * middle), lambda _: (0, 0, groups * middle, 1))
@@ -237,10 +238,12 @@ def _cooperative_walk(vectors: Vectors, target: Target) -> Walk | None:
     tile_bytes = _NARROW_TILE_BYTES if caches <= 1 and problem.mask is None else _COOPERATIVE_TILE_BYTES
     walk = _tiled(vectors, WHOLE, _COOPERATIVE_GROUP, tile_bytes)
     on_chip, rounds = int(_ROUND_CACHES * target.cache_bytes), ceil_div(walk.tiles, target.units)
-    if problem.has_planes and walk.tile_bytes <= on_chip:
+    if problem.has_planes and 0 < walk.tile_bytes <= on_chip:
         rounds = max(rounds, ceil_div(walk.tiles, on_chip // walk.tile_bytes))
     elif caches > _COOPERATIVE_CACHES and walk.columns < problem.x.shape[3]:
         return None
+    if rounds > 1 and vectors.copies > 1:
+        return None  # One channel's columns could fall in different rounds.
     walk = replace(walk, rounds=rounds, most_shared_bytes=_shared(_COOPERATIVE_SHARED, target))
     walk = replace(walk, parts=max(min(target.units // walk.tiles_at_once, walk.tile_steps // 2), 1))
     fills_device = rounds == 1 or walk.tiles * walk.parts >= 0.85 * rounds * target.units
