@@ -31,6 +31,9 @@ TILE = 1024
 
 _BLOCK_ROWS = 16
 """How many values are added up in the compute type, and about one pivot."""
+_BACKWARD_BLOCK_ROWS = 4
+"""With two inputs, more rows at a time disturb the processor's own prefetching."""
+_PREFETCH_BYTES = 2048
 
 
 def columns(
@@ -87,6 +90,10 @@ class _Part:
     left: Value
     right: Value
 
+    @property
+    def block_rows(self) -> int:
+        return _BACKWARD_BLOCK_ROWS if self.lines.is_backward else _BLOCK_ROWS
+
     def row(self, sample: Value, row: Value) -> Lines:
         return self.lines.line(sample, self.group, row, start=self.left, stop=self.right)
 
@@ -102,7 +109,8 @@ class _Part:
     def strip(self, sample: Value, first: Value, last: Value, span: Span) -> Iterator[Lines]:
         """The rows of a block, to read one span of each. Meanwhile the next block is fetched in the order of memory."""
         top = self.row(sample, first)
-        ahead = maximum(_BLOCK_ROWS * self.lines.x.strides[2], top.prefetch_distance) + span.start * _BLOCK_ROWS
+        rows = self.block_rows
+        ahead = maximum(rows * self.lines.x.strides[2], _PREFETCH_BYTES // top.x.dtype.itemsize) + span.start * rows
         for row in loop(first, last):
             top.prefetch(ahead + (row - first) * lanes())
             yield self.row(sample, row)
@@ -128,8 +136,8 @@ def _gather(part: _Part, table: Array | None) -> tuple[Array, Value]:
     for span in spans(part.right - part.left):
         _write(fields, span, [0.0] * 3)
     for sample, start, stop in part.stretches(clears_padding=is_backward and not is_coupled):
-        for first in loop(start, stop, _BLOCK_ROWS):
-            last, top = minimum(first + _BLOCK_ROWS, stop), part.row(sample, first)
+        for first in loop(start, stop, part.block_rows):
+            last, top = minimum(first + part.block_rows, stop), part.row(sample, first)
             for span in top.spans():
                 old, partials = _read(fields, span), [Var(splat(0.0)) for _ in range(2)]
                 if is_backward:

@@ -28,7 +28,6 @@ from eaves.runtime.dtypes import int32
 WHOLE, GATHER, APPLY = "whole", "gather", "apply"
 
 _INPUTS, _RESULTS = ("x", "residual", "dy"), ("out", "dx", "dresidual")
-_PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -57,10 +56,6 @@ class Lines:
         return Lines(formula, tensors, mask), {name: array for name, array in arrays.items() if name not in tensors}
 
     @property
-    def prefetch_distance(self) -> int:
-        return _PREFETCH_BYTES // self.x.dtype.itemsize
-
-    @property
     def x(self) -> Array:
         return self.tensors["x"]
 
@@ -86,8 +81,8 @@ class Lines:
             return (Span(start) for start in loop(0, self.x.shape[0], lanes()))
         return spans(self.x.shape[0], unroll=unroll)
 
-    def prefetch(self, index: Any, names: tuple[str, ...] = _INPUTS) -> None:
-        for name in names:
+    def prefetch(self, index: Any, *, results: bool = False) -> None:
+        for name in (*_INPUTS, *_RESULTS) if results else _INPUTS:
             if name in self.tensors:
                 self.tensors[name].prefetch(index)
 

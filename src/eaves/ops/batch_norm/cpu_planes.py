@@ -24,11 +24,11 @@ from eaves.runtime.cpu.simd import (
     when,
     where,
 )
+from eaves.runtime.dtypes import int32
 
 _RUN = 32
 """About how many vectors are added up in the compute type, and about one pivot."""
 _SHORT_PLANE_BYTES = 512
-_LONG_PLANE_BYTES = 32 << 10
 
 
 def planes(
@@ -74,19 +74,14 @@ class _Part:
             for start in loop(0, line.x.shape[0], _RUN * lanes()):
                 yield line.line(start=start, stop=minimum(start + _RUN * lanes(), line.x.shape[0]))
 
-    def ahead(self) -> Value:
-        """How far to prefetch. The processor's own prefetching is slow to start on each plane."""
-        x = self.lines.x
-        plane_bytes = x.shape[2] * x.dtype.itemsize
-        within_channel = where(plane_bytes < _LONG_PLANE_BYTES, x.strides[0], self.lines.prefetch_distance)
-        return where(plane_bytes < _SHORT_PLANE_BYTES, 4 * x.strides[1], within_channel)
-
     def write(self, coefficients: Coefficients, phase: str) -> None:
-        ahead = self.ahead()
+        x = self.lines.x
+        ahead = where(x.shape[2] * x.dtype.itemsize < _SHORT_PLANE_BYTES, 2, 1) * x.strides[1]
         for line in self.stretches(clears_padding=True):
             for span in line.spans():
                 if phase == WHOLE:
-                    line.prefetch(span.start + ahead, ("residual",))
+                    # This pass finds its own channel in the cache, so memory is free to bring the next.
+                    line.prefetch(span.start + ahead, results=not line.formula.streams)
                 line.write(span, coefficients)
 
 
@@ -118,7 +113,7 @@ def _backward(part: _Part, channels: Channels, sums: Array | None, phase: str) -
 def _tally(part: _Part) -> Tally:
     """Each lane keeps a tally of its own until the end."""
     fields = [Var(wide(splat(0.0))) for _ in Tally._fields]
-    total, ahead = Tally(*fields), part.ahead()
+    total = Tally(*fields)
     pivot, seen, pending = Var(splat(0.0)), Var(splat(0.0)), Var(0)
     sums, products = ([Var(splat(0.0)) for _ in range(2)] for _ in range(2))
 
@@ -132,11 +127,10 @@ def _tally(part: _Part) -> Tally:
         length = run.x.shape[0]
         pivot.set(where(real(total.values) + seen == 0, run.x[Span.within(0, length)], pivot))
         for span in run.spans(unroll=2):
-            run.prefetch(span.start + ahead)
             gap = span.where(run.x[span] - pivot)
             sums[span.turn] += gap
             products[span.turn].set(fma(gap, gap, products[span.turn]))
-        seen += real((length + (lanes() - 1) - iota()) // lanes())
+        seen += real((length.astype(int32) + (lanes() - 1) - iota()) >> lanes().bit_length() - 1)
         pending += length
         with when(pending >= _RUN * lanes() // 2):
             flush()
@@ -149,11 +143,10 @@ def _tally(part: _Part) -> Tally:
 
 
 def _gradient_sums(part: _Part, coefficients: Coefficients) -> list[Value]:
-    totals, ahead = [Var(wide(splat(0.0))) for _ in range(2)], part.ahead()
+    totals = [Var(wide(splat(0.0))) for _ in range(2)]
     for run in part.short_runs(clears_padding=not part.lines.formula.is_coupled):
         partials = [Var(splat(0.0)) for _ in totals]
         for span in run.spans():
-            run.prefetch(span.start + ahead)
             run.add_gradient(partials, span, coefficients)
         assign(totals, [total + partial for total, partial in zip(totals, partials, strict=True)])
     return [across(Value.__add__, total.get()) for total in totals]
