@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from eaves.bench import models
 from eaves.bench.devices import DeviceName, find_all_devices, find_devices, open_device
 from eaves.bench.layers import LAYERS, Workload, layer_of, name_of
 from eaves.bench.measure import measure
@@ -17,7 +19,7 @@ from eaves.bench.peers import PEERS, choose_peers
 from eaves.bench.results import OURS, Report, installed_versions
 from eaves.bench.tables import new_table, one_line, print_problems, print_report
 from eaves.bench.workloads import CHECKS, PACKAGED, SWEEPS, load_workloads, select, sweep_workloads
-from eaves.runtime import cache
+from eaves.runtime import cache, checks
 from eaves.runtime.extras import require
 
 app = typer.Typer(
@@ -28,6 +30,7 @@ app = typer.Typer(
 
 Patterns = Annotated[list[str] | None, typer.Argument(help="Layers or globs over workload names, such as 'bn-*'.")]
 ONE_SHAPE = "One shape"
+IN_PYTORCH = "In PyTorch, in place of the workloads"
 
 
 @app.command()
@@ -91,12 +94,41 @@ def bench(
         list[str] | None,
         typer.Option("--set", help="Such as axis=1, relu=true or layout=channels_last.", rich_help_panel=ONE_SHAPE),
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help=f"Train one of {', '.join(models.MODELS)}.", rich_help_panel=IN_PYTORCH)
+    ] = None,
+    variants: Annotated[
+        str, typer.Option(help="The model's variants. The first is the baseline.", rich_help_panel=IN_PYTORCH)
+    ] = ",".join(models.VARIANTS),
+    batch: Annotated[int, typer.Option(help="Images per step of the model.", rich_help_panel=IN_PYTORCH)] = 32,
+    steps: Annotated[int, typer.Option(help="Steps of the model.", rich_help_panel=IN_PYTORCH)] = 50,
+    inference: Annotated[
+        bool, typer.Option("--inference", help="Run the model without training it.", rich_help_panel=IN_PYTORCH)
+    ] = False,
+    tiny_calls: Annotated[
+        bool, typer.Option("--tiny-calls", help="Time calls on a tiny tensor.", rich_help_panel=IN_PYTORCH)
+    ] = False,
     check: Annotated[bool, typer.Option(help="Compare a sample of each result with the definition.")] = True,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Draw the results here, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time the layers beside a copy and other libraries. Exits with 1 if a result of Eaves is wrong."""
     console = Console(highlight=False)
+    if model or tiny_calls:
+        with _as_usage_error():
+            if patterns or peers or sweep or shape or chart or (model and tiny_calls):
+                raise ValueError("--model and --tiny-calls each run alone: without workloads, --peers or --chart.")
+            _check_outputs(json_file, None)
+            checks.choice("--device", device, ("cpu", "cuda"))
+            run = (
+                models.ModelRun(model, device, batch, not inference, steps, (*variants.split(","),)) if model else None
+            )
+            hardware = open_device(device).hardware
+            if run:
+                require("torchvision", extra="models")
+        console.print(hardware, style="bold", markup=False)
+        _bench_in_pytorch(run, device, json_file, console)
+        return
     with _as_usage_error():
         _check_outputs(json_file, chart)
         if not shape and (op != "softmax" or dtype != "float32" or settings):
@@ -123,6 +155,14 @@ def bench(
 
         save_chart(report, chart)
     raise typer.Exit(int(any(OURS in result.failures for result in report.results)))
+
+
+def _bench_in_pytorch(run: models.ModelRun | None, device: str, json_file: Path | None, console: Console) -> None:
+    from eaves.bench import tiny_calls  # It imports PyTorch.
+
+    results = models.compare(run, console) if run else tiny_calls.compare(device, console)
+    if json_file:
+        json_file.write_text(json.dumps([asdict(result) for result in results], indent=1))
 
 
 def _one_shape(op: str, shape: str, dtype: str, settings: list[str]) -> Workload:

@@ -18,6 +18,8 @@ from eaves.bench.tables import new_table
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 _SHAPE = (4, 16, 8)
+_CALLS = 200
+_ROUNDS = 9
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class CallCost:
     pytorch_seconds: float
 
 
-def measure(device: str, calls: int = 200, rounds: int = 9) -> list[CallCost]:
+def measure(device: str) -> list[CallCost]:
     """Time each layer forward without gradients, and forward plus backward."""
     x = torch.randn(_SHAPE, device=device, requires_grad=True)
     costs = []
@@ -37,7 +39,7 @@ def measure(device: str, calls: int = 200, rounds: int = 9) -> list[CallCost]:
         for training in (False, True):
             with torch.set_grad_enabled(training):
                 # Taking turns spreads any drift of the host's clock rate over both.
-                times = [[_seconds_per_call(layer, x, calls) for layer in layers] for _ in range(rounds)]
+                times = [[_seconds_per_call(layer, x) for layer in layers] for _ in range(_ROUNDS)]
             costs.append(CallCost(name, training, *map(statistics.median, zip(*times, strict=True))))
     return costs
 
@@ -86,14 +88,14 @@ def _contenders(device: str) -> dict[str, tuple[Layer, Layer]]:
     }
 
 
-def _seconds_per_call(layer: Layer, x: torch.Tensor, calls: int) -> float:
+def _seconds_per_call(layer: Layer, x: torch.Tensor) -> float:
     dy, training = torch.ones_like(x), torch.is_grad_enabled()
     synchronize = torch.get_device_module(x.device).synchronize
     synchronize()
     started = time.perf_counter()
-    for _ in range(calls):
+    for _ in range(_CALLS):
         y = layer(x)
         if training:
             y.backward(dy)
     synchronize()
-    return (time.perf_counter() - started) / calls
+    return (time.perf_counter() - started) / _CALLS
