@@ -65,6 +65,11 @@ def test_folded_rows_and_the_mask(backend):
         assert forward[-1].constants["MASKED"]
 
 
+def test_vectors_that_take_half_a_byte_of_the_mask(backend):
+    _, backward = Case(random((5, 3, 40)), **FUSED).check(backend)
+    assert backend.kernels == "cpu" or backward[-1].constants["VEC"] == 4
+
+
 def test_columns_in_parts(backend):
     forward, _ = Case(channels_last(random((5, 48, 30, 31), bfloat16)), **FUSED).check(backend)
     if backend.kernels == "opencl":
@@ -77,6 +82,10 @@ def test_short_planes_are_columns(backend):
     case = Case(random((40, 12, 5, 5)))
     with mock.patch.object(gpu, "_MERGES_IN_PLACE", 0):
         check(backend, case, WHOLE, POOLED, PLANES=False, VEC=4)
+
+
+def test_each_group_merges_more_tallies_than_a_thread_takes(backend):
+    check(backend, Case(random((1, 12, 17))), WHOLE, SPLIT, PLANES=False, VEC=4)
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((2, 3, 5, 5, 16), (1, 4)), ((2, 3, 2, 2, 16, 16), (1, 5))])

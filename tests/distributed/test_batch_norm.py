@@ -148,6 +148,16 @@ def test_a_converted_network_under_distributed_data_parallel(ranks, device, cuts
     assert set(ranks.run(train_network, device, cuts, size=len(cuts) + 1)) == {eaves.nn.SyncBatchNorm}
 
 
+def wrap_pytorchs_module(rank, group):
+    eaves.nn.SyncBatchNorm(2)
+    with pytest.raises(ValueError, match="only work with GPU modules"):
+        torch.nn.parallel.DistributedDataParallel(torch.nn.SyncBatchNorm(2), process_group=group)
+
+
+def test_pytorchs_own_module_is_still_refused_on_cpus(ranks):
+    ranks.run(wrap_pytorchs_module, size=2)
+
+
 def lose_a_rank(rank, group):
     module, x = eaves.nn.SyncBatchNorm(3), torch.randn(4, 3)
     module(x)

@@ -80,7 +80,8 @@ INLINE Tally collect(const Desk desk, GLOBAL const real *sums, GLOBAL const coun
     const int sources = table.at[SOURCES], rows = mergers_of(desk, sources);
     Tally tally;
     MERGE_ROWS(tally, desk, sources, read_tally(sums, counts, table, row, desk.channel))
-    if (rows <= 1) return tally;
+    // PoCL mixes up the lanes if the barriers below are conditional.
+    if (ARCH && rows <= 1) return tally;
     if (desk.slot < rows) post(desk, desk.slot * desk.across + desk.seat, desk.lane, tally);
     return pool_board(desk, rows);
 }
