@@ -6,7 +6,7 @@ from typing import Any
 from eaves.ops.softmax import cpu_kernels as kernels
 from eaves.ops.softmax.problem import Problem
 from eaves.runtime.plan import CpuKernel, Plan, Tasks
-from eaves.runtime.view import View, ceil_div
+from eaves.runtime.view import ALIGNMENT, View, ceil_div
 
 # A row is cut into parts if it would not stay in a core's own cache, or if there are too few rows for the threads.
 _LONGEST_ROW_BYTES = 512 << 10
@@ -39,9 +39,12 @@ def solve(plan: Plan, problem: Problem) -> None:
 
 
 def _packed_rows(plan: Plan, problem: Problem, streams: bool) -> None:
-    is_aligned = problem.out.lead(plan.lanes) == 0 and plan.lanes % problem.width == 0
-    tasks = ceil_div(problem.rows, kernels.RUN * (plan.lanes // problem.width))
-    _launch(plan, kernels.packed_rows, tasks, problem, {"width": problem.width, "streams": streams and is_aligned})
+    is_aligned = problem.out.lead(ALIGNMENT // problem.out.itemsize) == 0 and plan.lanes % problem.width == 0
+    # Forward is one long chain of dependent instructions. Backward is short, and only loses by interleaving.
+    registers = 1 if problem.formula.backward else 4
+    tasks = ceil_div(problem.rows, kernels.RUN * (registers * plan.lanes // problem.width))
+    constants = {"width": problem.width, "registers": registers, "streams": streams and is_aligned}
+    _launch(plan, kernels.packed_rows, tasks, problem, constants)
 
 
 def summarise(plan: Plan, problem: Problem, parts: int = 1) -> View:

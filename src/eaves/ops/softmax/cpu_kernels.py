@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from eaves.ops.softmax.cpu_formula import Output, Tally, shift_of
@@ -15,6 +16,7 @@ from eaves.runtime.cpu.simd import (
     across,
     branches,
     ceil_div,
+    interleaved,
     lanes,
     loop,
     maximum,
@@ -44,10 +46,10 @@ class _Arrays:
     out: Array
 
     def at(self, *indices: Any) -> "_Arrays":
-        return self._each(lambda array: array.at(*indices))
+        return self.each(lambda array: array.at(*indices))
 
     def narrow(self, axis: int, start: Any, length: Any) -> "_Arrays":
-        return self._each(lambda array: array.narrow(axis, start, length))
+        return self.each(lambda array: array.narrow(axis, start, length))
 
     def lines(self) -> Iterator["_Arrays"]:
         """Each run along the last axis."""
@@ -66,7 +68,7 @@ class _Arrays:
             if array is not None and array.has_unit_stride:
                 array.prefetch(index)
 
-    def _each(self, change: Callable[[Array], Array]) -> "_Arrays":
+    def each(self, change: Callable[[Array], Array]) -> "_Arrays":
         return _Arrays(change(self.x), self.dy and change(self.dy), change(self.out))
 
 
@@ -139,38 +141,38 @@ def packed_rows(
     *,
     formula: Formula,
     width: int,
+    registers: int,
     streams: bool,
     **scalars: Value,
 ) -> None:
-    """Rows so short that several share a vector."""
-    step, size = lanes() // width * width, x.shape[0] * width
-    flat = _Arrays(x, dy, out)._each(lambda array: Array(array.pointer, array.dtype, (size,), (1,)))
-    output = Output(formula, **scalars)
+    """Rows so short that several share a vector, which is `registers` wide."""
+    size, output = x.shape[0] * width, Output(formula, **scalars)
+    flat = _Arrays(x, dy, out).each(lambda array: Array(array.pointer, array.dtype, (size,), (1,)))
+    fold = partial(_fold_packed, width)
+    with interleaved(registers):
+        step = lanes() // width * width
+        for task in tasks:
+            for start in loop(task * RUN * step, minimum((task + 1) * RUN * step, size), step):
+                for ahead in range(0, step, lanes() // registers):
+                    flat.prefetch(start + ahead + _PREFETCH_BYTES // x.dtype.itemsize)
+                for is_whole in branches(start + lanes() <= size) if step == lanes() else [False]:
+                    whole = Span(start, streams=flat.out if streams else None)
+                    span = whole if is_whole else Span.within(start, minimum(start + step, size))
+                    values, gradients = flat.read(span)
+                    shift = shift_of(fold(maximum, values)) if formula.subtracts_peak else real(0)
+                    tally = Tally(formula)
+                    power = tally.add(values, gradients, shift)
+                    normaliser = output.normaliser(tally.total(fold))
+                    output.write(flat.out, span, power, gradients, shift, normaliser, is_power=True)
 
-    def fold(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-        """Gather each row into its first lane, with doubling strides, and hand the result back to all its lanes."""
-        nothing = -math.inf if combine is maximum else 0.0
-        for stride in (1 << level for level in range((width - 1).bit_length())):
-            partners = (i + stride if i % width + stride < width and i < step else lanes() for i in range(lanes()))
-            vector = combine(shuffle(vector, partners, nothing), vector)
-        return shuffle(vector, (i - i % width for i in range(lanes())))
 
-    for task in tasks:
-        for start in loop(task * RUN * step, minimum((task + 1) * RUN * step, size), step):
-            for is_whole in branches(start + lanes() <= size) if step == lanes() else [False]:
-                span = (
-                    Span(start, streams=flat.out if streams else None)
-                    if is_whole
-                    else Span.within(start, minimum(start + step, size))
-                )
-                flat.prefetch(start + _PREFETCH_BYTES // x.dtype.itemsize)
-                values, gradients = flat.read(span)
-                shift = shift_of(fold(maximum, values)) if formula.subtracts_peak else real(0)
-                tally = Tally(formula)
-                power = tally.add(values, gradients, shift)
-                output.write(
-                    flat.out, span, power, gradients, shift, output.normaliser(tally.total(fold)), is_power=True
-                )
+def _fold_packed(width: int, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Gather each row into its first lane, with doubling strides, and hand the result back to all its lanes."""
+    nothing, used = -math.inf if combine is maximum else 0.0, lanes() // width * width
+    for stride in (1 << level for level in range((width - 1).bit_length())):
+        partners = (i + stride if i % width + stride < width and i < used else lanes() for i in range(lanes()))
+        vector = combine(shuffle(vector, partners, nothing), vector)
+    return shuffle(vector, (i - i % width for i in range(lanes())))
 
 
 def columns(

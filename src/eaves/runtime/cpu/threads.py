@@ -19,6 +19,7 @@ NEXT_TASK, TASK_COUNT, CHUNK, IS_OPEN, BUSY_THREADS, HEADER_WORDS = range(6)
 _WORTH_OPENMP = 192 << 10
 _WORTH_POOL = 1 << 20
 _CHUNKS_PER_THREAD = 16
+_STAYS_IN_CACHE = 4 << 20
 
 
 class Entry(NamedTuple):
@@ -85,7 +86,9 @@ def run(entry: Entry, block: "array[int]", nbytes: int, threads: int, prefer_ope
     if nbytes < _WORTH_OPENMP or threads == 1 or tasks == 1:
         return entry.lead(address)
     parallel = _openmp_parallel() if prefer_openmp and not _forked else None
-    block[CHUNK] = tasks // (threads * _CHUNKS_PER_THREAD) or 1
+    # Small work is cut once for each thread, so that a core meets the same data, in its own cache, at each launch.
+    shares = threads if parallel and nbytes < threads * _STAYS_IN_CACHE else threads * _CHUNKS_PER_THREAD
+    block[CHUNK] = -(-tasks // shares)
     if parallel:
         block[IS_OPEN] = 1
         return parallel(entry.work, address, threads, 0)

@@ -26,8 +26,8 @@ def sqrt(x: Value) -> Value:
 def exp(x: Value, *, nonpositive: bool = False) -> Value:
     """Results below the normal range become zero. `nonpositive` promises x <= 0 or NaN, and saves a test."""
     info, integer = _format(x)
-    # Adding this leaves the nearest integer in the lowest bits.
-    rounder = 1.5 * 2.0**info.nmant
+    # Adding this leaves the nearest integer in the lowest bits: with the exponent's bias, if it is to be a float itself.
+    rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1 if nonpositive else 0)
     rounded = fma(x, math.log2(math.e), rounder)
     exponent = rounded - rounder
     rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
@@ -35,7 +35,7 @@ def exp(x: Value, *, nonpositive: bool = False) -> Value:
     lowest, highest = (float(np.nextafter(np.log(limit), info.dtype.type(0))) for limit in (info.tiny, info.max))
     if nonpositive:
         # A product carries NaN through, whatever its bits did to the scale.
-        scale = ((rounded.bitcast(integer) << info.nmant) + ((info.maxexp - 1) << info.nmant)).bitcast(x.element)
+        scale = (rounded.bitcast(integer) << info.nmant).bitcast(x.element)
         return where(x < lowest, 0.0, mantissa * scale)
     power = (mantissa.bitcast(integer) + (rounded.bitcast(integer) << info.nmant)).bitcast(x.element)
     return where(x < lowest, 0.0, where(x <= highest, power, x + math.inf))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Trace:
     allocations: Any
     """A second builder, in the function's first block: only stack slots made there become registers."""
     real: DType
+    registers_per_vector = 1
 
 
 def real_type() -> DType:
@@ -30,7 +32,17 @@ def real_type() -> DType:
 
 def lanes() -> int:
     """How many reals a vector holds."""
-    return machine().vector_bytes // Trace.real.itemsize
+    return Trace.registers_per_vector * machine().vector_bytes // Trace.real.itemsize
+
+
+@contextmanager
+def interleaved(registers: int) -> Iterator[None]:
+    """Inside, a vector is this many registers wide. Their instructions alternate, which hides latency."""
+    Trace.registers_per_vector = registers
+    try:
+        yield
+    finally:
+        Trace.registers_per_vector = 1
 
 
 def scalar_type(dtype: DType) -> Any:
