@@ -26,7 +26,7 @@ def sqrt(x: Value) -> Value:
 def exp(x: Value, *, nonpositive: bool = False) -> Value:
     """Results below the normal range become zero. `nonpositive` promises x <= 0 or NaN, and saves a test."""
     info, integer = _format(x)
-    # Adding this leaves the nearest integer in the lowest bits: with the exponent's bias, if it is to be a float itself.
+    # Adding this leaves the nearest integer in the lowest bits, with the exponent's bias if it is to be a float.
     rounder = 1.5 * 2.0**info.nmant + (info.maxexp - 1 if nonpositive else 0)
     rounded = fma(x, math.log2(math.e), rounder)
     exponent = rounded - rounder
