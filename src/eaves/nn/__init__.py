@@ -1,8 +1,8 @@
 """PyTorch modules, and `convert`, which puts them into an existing model."""
 
-from eaves.runtime.extras import require
+from eaves.runtime.extras import require as _require
 
-require("torch", extra="torch")
+_require("torch", extra="torch")
 
 from eaves.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
 from eaves.nn.conversion import convert  # noqa: E402

@@ -45,7 +45,7 @@ INLINE void fetch_window(Raw *raws, const int before, const int after, const Tra
         const int shift = (i - VECTORS(before)) * VEC;
         const Raw zeros = {{0}};
         const bool is_wanted = t + shift + VEC > segment.earliest && t + shift < segment.end;
-        raws[i] = is_wanted ? read_global(track.type, along(along(track, t), shift).origin, CACHED) : zeros;
+        raws[i] = is_wanted ? read_global(track.type, along(along(track, t), shift).origin) : zeros;
     }
 }
 

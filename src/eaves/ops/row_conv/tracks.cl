@@ -35,7 +35,7 @@ INLINE Raw take(const Track track, uint is_wanted)
     raw.word[0] = a, raw.word[1] = b, raw.word[2] = c, raw.word[3] = d;
     if (bytes <= 16) return raw;
 #endif
-    if (is_wanted) raw = read_global(track.type, track.origin, CACHED);
+    if (is_wanted) raw = read_global(track.type, track.origin);
     return raw;
 }
 
@@ -52,7 +52,7 @@ INLINE void give(const Track track, const Raw raw, uint is_wanted)
     if (bytes == 16) STORE("st.global.v4.u32 [%4], {%0, %1, %2, %3}");
     if (bytes <= 16) return;
 #endif
-    if (is_wanted) write_global(track.type, track.origin, raw, CACHED);
+    if (is_wanted) write_global(track.type, track.origin, raw, PLAIN);
 }
 
 INLINE Track moved(Track track, int steps)

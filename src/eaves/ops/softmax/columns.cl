@@ -32,7 +32,8 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
 
     Vec peaks = splat(-INFINITY), totals = splat(0), shifts;
     if (PHASE == FINISH) {
-        EACH_LANE(lane) if (held) peaks.at[lane] = summaries[row + lane].peak, totals.at[lane] = summaries[row + lane].total;
+        EACH_LANE(lane)
+            if (held) peaks.at[lane] = summaries[row + lane].peak, totals.at[lane] = summaries[row + lane].total;
     } else if (SUBTRACTS_PEAK) {
         EACH_ITEM(item) {
             const Vec values = unpack(x, xs[item]);
@@ -46,7 +47,8 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
         Vec sums = splat(0), ties = splat(0);
         EACH_ITEM(item) {
             const Vec values = unpack(x, xs[item]), gradients = unpack(dy, dys[item]);
-            EACH_LANE(lane) add_term(&sums.at[lane], &ties.at[lane], values.at[lane], gradients.at[lane], shifts.at[lane]);
+            EACH_LANE(lane)
+                add_term(&sums.at[lane], &ties.at[lane], values.at[lane], gradients.at[lane], shifts.at[lane]);
             keep_packed(x, xs[item]);
             if (BACKWARD) keep_packed(dy, dys[item]);
         }

@@ -65,7 +65,8 @@ INLINE void write_results(GLOBAL out_t *out, const Vec x, const Vec dy, const Ve
     const Vec old = BLENDS && accumulate != 0 ? load_vec(out) : splat(0);
     Vec results;
     EACH_LANE(lane)
-        results.at[lane] = blend(result_of(x.at[lane], dy.at[lane], shifts.at[lane], normalisers.at[lane]), old.at[lane]);
+        results.at[lane] = blend(result_of(x.at[lane], dy.at[lane], shifts.at[lane], normalisers.at[lane]),
+                                 old.at[lane]);
     store_vec(out, results);
 }
 

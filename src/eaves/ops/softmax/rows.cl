@@ -39,7 +39,8 @@ KERNEL rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBA
     const int held = clamp_i64(width - tail - start, 0, CAPACITY);
 #define HOLDS(item) ((item) * TEAM * VEC < held)
 #define OFFSET(item, strides) \
-    (ALONG ? offset_of(unravel(start + (item) * TEAM, along_shape, ALONG), strides, ALONG) : start + (item) * TEAM * VEC)
+    (ALONG ? offset_of(unravel(start + (item) * TEAM, along_shape, ALONG), strides, ALONG) \
+           : start + (item) * TEAM * VEC)
 #define HOLDS_EDGE(edge) (part == 0 && member + (edge) * TEAM < head + tail)
 #define EDGE_OFFSET(edge) (member + (edge) * TEAM + (member + (edge) * TEAM < head ? 0 : width - head - tail))
 

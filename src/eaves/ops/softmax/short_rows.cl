@@ -47,7 +47,8 @@ KERNEL short_rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
         team_reduce(SUM, tally, TALLY, TEAM, scratch);
         const real normaliser = normaliser_of(total_of(tally[0], tally[1]), empty_scale);
         EACH_ITEM(item)
-            if (item * TEAM < held) store(out_tile + start + item * TEAM, result_of(values[item], gradients[item], shift, normaliser));
+            if (item * TEAM < held)
+                store(out_tile + start + item * TEAM, result_of(values[item], gradients[item], shift, normaliser));
     }
     sync_group();
 

@@ -141,32 +141,12 @@ INLINE Raw pack_as(const int type, const Vec vec)
     return raw;
 }
 
-// STREAMING marks data that will not be wanted again soon, so that it leaves the cache first.
-// UNSPLIT is CACHED, for where the compiler would otherwise store 16 bytes as four words.
-enum { CACHED, STREAMING, UNSPLIT };
-
-INLINE uint4 read_global_16(GLOBAL const uint4 *p, const int policy)
-{
-#if ARCH
-    if (policy == STREAMING) {
-        uint x, y, z, w;
-        asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(p));
-        uint4 chunk;
-        chunk.x = x, chunk.y = y, chunk.z = z, chunk.w = w;
-        return chunk;
-    }
-#endif
-    return *p;
-}
+// UNSPLIT is for where the compiler would otherwise store 16 bytes as four words.
+enum { PLAIN, UNSPLIT };
 
 INLINE void write_global_16(GLOBAL uint4 *p, const uint4 chunk, const int policy)
 {
 #if ARCH
-    if (policy == STREAMING) {
-        const uint x = chunk.x, y = chunk.y, z = chunk.z, w = chunk.w;
-        asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-        return;
-    }
     if (policy == UNSPLIT) {
         const uint x = chunk.x, y = chunk.y, z = chunk.z, w = chunk.w;
         asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(p), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
@@ -176,11 +156,10 @@ INLINE void write_global_16(GLOBAL uint4 *p, const uint4 chunk, const int policy
     *p = chunk;
 }
 
-INLINE uint4 read_local_16(LOCAL const uint4 *p, const int policy) { return *p; }
 INLINE void write_local_16(LOCAL uint4 *p, const uint4 chunk, const int policy) { *p = chunk; }
 
 #define DEFINE_ACCESS(space, SPACE)                                                                     \
-    INLINE Raw read_##space(const int type, SPACE const void *p, const int policy)                      \
+    INLINE Raw read_##space(const int type, SPACE const void *p)                                        \
     {                                                                                                   \
         const int bytes = VEC * BYTES_OF(type);                                                         \
         Raw raw = {{0}};                                                                                \
@@ -192,7 +171,7 @@ INLINE void write_local_16(LOCAL uint4 *p, const uint4 chunk, const int policy) 
             raw.word[0] = pair.x, raw.word[1] = pair.y;                                                 \
         }                                                                                               \
         UNROLL for (int i = 0; i < bytes / 16; i++) {                                                   \
-            const uint4 chunk = read_##space##_16((SPACE const uint4 *)p + i, policy);                  \
+            const uint4 chunk = ((SPACE const uint4 *)p)[i];                                            \
             raw.word[4 * i] = chunk.x, raw.word[4 * i + 1] = chunk.y;                                   \
             raw.word[4 * i + 2] = chunk.z, raw.word[4 * i + 3] = chunk.w;                               \
         }                                                                                               \
@@ -223,18 +202,15 @@ DEFINE_ACCESS(local, LOCAL)
 // In `unpack` and `pack`, the pointer only gives the type.
 #define unpack(p, raw) unpack_as(TYPE_OF(p), raw)
 #define pack(p, vec) pack_as(TYPE_OF(p), vec)
-#define fetch(p) read_global(TYPE_OF(p), p, CACHED)
-#define fetch_streaming(p) read_global(TYPE_OF(p), p, STREAMING)
-#define fetch_local(p) read_local(TYPE_OF(p), p, CACHED)
-#define put(p, raw) write_global(TYPE_OF(p), p, raw, CACHED)
-#define put_streaming(p, raw) write_global(TYPE_OF(p), p, raw, STREAMING)
-#define put_local(p, raw) write_local(TYPE_OF(p), p, raw, CACHED)
+#define fetch(p) read_global(TYPE_OF(p), p)
+#define fetch_local(p) read_local(TYPE_OF(p), p)
+#define put(p, raw) write_global(TYPE_OF(p), p, raw, PLAIN)
+#define put_local(p, raw) write_local(TYPE_OF(p), p, raw, PLAIN)
 #define load_vec(p) unpack(p, fetch(p))
 #define store_vec(p, vec) put(p, pack(p, vec))
 
 // Parts of vectors, at any address: only the lanes in [first, stop) are touched, and the others read as `fill`.
 #define fetch_lanes(p, first, stop, fill) read_lanes(TYPE_OF(p), p, first, stop, fill)
-#define put_lanes(p, raw, first, stop) write_lanes(TYPE_OF(p), p, raw, first, stop)
 
 INLINE Raw read_lanes(const int type, GLOBAL const void *p, int first, int stop, real fill)
 {

@@ -37,7 +37,7 @@ INLINE real warp_reduce(const int op, real value, const int lanes)
 #endif
 
 // Reduce each of `count` values over a team of neighbouring threads, and give all of them the results.
-// `team` is a power of two, or the whole group. `scratch` holds count * TEAM_SCRATCH reals, and is free again on return.
+// `team` is a power of two, or the whole group. `scratch` holds count * TEAM_SCRATCH reals, and is free on return.
 INLINE void team_reduce(const int op, real *values, const int count, const int team, LOCAL real *scratch)
 {
     if (team == 1) return;
@@ -52,7 +52,8 @@ INLINE void team_reduce(const int op, real *values, const int count, const int t
     UNROLL for (int i = 0; i < count; i++) {
         const int lanes = warps <= 2 ? 2 : warps <= 4 ? 4 : warps <= 8 ? 8 : warps <= 16 ? 16 : 32;
         const real nothing = op == SUM ? 0 : -INFINITY;
-        values[i] = warp_reduce(op, thread % lanes < warps ? scratch[i * TEAM_SCRATCH + first + thread % lanes] : nothing, lanes);
+        const real part = thread % lanes < warps ? scratch[i * TEAM_SCRATCH + first + thread % lanes] : nothing;
+        values[i] = warp_reduce(op, part, lanes);
     }
     sync_group();
 #else
@@ -88,7 +89,8 @@ INLINE void team_reduce(const int op, real *values, const int count, const int t
     }
     for (int i = 0; i < count; i++) {
         values[i] = scratch[i * GROUP + first];
-        for (int other = 1; other < leaders; other++) values[i] = combine(op, values[i], scratch[i * GROUP + first + other]);
+        for (int other = 1; other < leaders; other++)
+            values[i] = combine(op, values[i], scratch[i * GROUP + first + other]);
     }
     sync_group();
 #endif
