@@ -155,7 +155,8 @@ INLINE void sum_windows(Vec *rows, const int count, const int before, const Plac
 {
     if (HAS_WINDOW(WALKED)) sum_down_rows(rows, count);
     int distance = 1;
-    UNROLL for (int axis = AXES - 1; axis >= 0; axis--) {
+    // Unrolled on every device: PoCL 7 miscompiles these barriers if they stay in a loop.
+    _Pragma("unroll") for (int axis = AXES - 1; axis >= 0; axis--) {
         if (EXCHANGES >> axis & 1)
             sum_over_threads(rows, count, before, axis == AXES - 1, place.seat[axis], place.seats[axis], distance,
                              cells + thread_id());
