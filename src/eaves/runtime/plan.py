@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from eaves.runtime.dtypes import DType, compute_type, float32, float64
@@ -107,6 +109,14 @@ class Plan:
     def lanes(self) -> int:
         """How many reals a CPU vector holds."""
         return self.target.vector_bytes // self.real.itemsize
+
+    def back_end(self, package: str | None) -> ModuleType:
+        """The `cpu` or `gpu` module of an operation's package. Neither is imported before it is needed."""
+        return import_module(".cpu" if self.on_cpu else ".gpu", package)
+
+    def outgrows_cache(self, nbytes: int) -> bool:
+        """Whether results of this size are better written round the cache."""
+        return nbytes > self.target.cache_bytes // 2
 
     def compute_in(self, *dtypes: DType) -> None:
         """Have the launches from here on compute in the type that these types need."""

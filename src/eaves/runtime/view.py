@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from eaves.runtime.dtypes import DType, uint8
 
@@ -157,8 +158,9 @@ def merge_axes(views: Sequence[View], *groups: Sequence[int]) -> tuple[list[View
     return [view.with_axes(sizes, (strides[i] for _, strides in axes)) for i, view in enumerate(views)], counts
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+def ceil_div(numerator: Any, denominator: Any) -> Any:
+    """For a positive denominator. It serves the run-time integers of CPU kernels too, whose division truncates."""
+    return (numerator + (denominator - 1)) // denominator
 
 
 def next_power_of_two(n: int) -> int:

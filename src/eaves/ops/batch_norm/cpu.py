@@ -85,7 +85,7 @@ class _Walk:
 
         results = [view for name, view in problem.tensors.items() if name in ("out", "dx", "dresidual")]
         is_aligned = problem.x.shape[-1] % plan.lanes == 0 and not (self._has_planes and problem.lengths)
-        is_large = sum(view.nbytes for view in results) > plan.target.cache_bytes // 2
+        is_large = plan.outgrows_cache(sum(view.nbytes for view in results))
         is_long = middle * math.prod(width) * problem.x.itemsize >= _SHORTEST_STREAM_BYTES
         streams = is_aligned and is_large and is_long and all(view.has_vectors(plan.lanes) for view in results)
         self._formula = Formula(problem.activation, is_coupled, is_aligned, streams)

@@ -1,9 +1,7 @@
 """From arrays and options to a problem, and on to the back end."""
 
-from types import ModuleType
 from typing import Any
 
-from eaves.ops.batch_norm import gpu
 from eaves.ops.batch_norm.layout import Layout
 from eaves.ops.batch_norm.problem import STATISTICS, Backward, Forward, Problem, Tallies
 from eaves.runtime import checks
@@ -86,7 +84,9 @@ def _forward(
         tensors = {"x": layout.read(x), "out": layout.write(y, contiguous=has_mask)}
         tensors |= {"residual": layout.read(residual)} if residual else {}
         tallies = messages and Tallies.in_messages(messages, layout.channels)
-        _back_end(plan).forward(plan, Problem(tensors, _lengths(plan, lengths), activation, mask), step, tallies)
+        plan.back_end(__package__).forward(
+            plan, Problem(tensors, _lengths(plan, lengths), activation, mask), step, tallies
+        )
         layout.finish()
     return y, saved, mask
 
@@ -104,7 +104,7 @@ def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View
     message = plan.empty((Tallies.message_size(layout.channels, plan.real.itemsize),), plan.real)
     if layout.channels:
         tallies = Tallies.in_messages(message.unsqueeze(0), layout.channels)
-        _back_end(plan).summarise(plan, Problem({"x": layout.read(x)}, _lengths(plan, lengths)), tallies)
+        plan.back_end(__package__).summarise(plan, Problem({"x": layout.read(x)}, _lengths(plan, lengths)), tallies)
     return message
 
 
@@ -153,7 +153,7 @@ def backward(
         flat = [view and view.reshape((layout.channels,)) for view in (dweight, dbias)]
         step = Backward(_gapless(plan, saved), flat[0], flat[1], uses_batch and wants_x)
         tallies = messages and Tallies(messages.reshape((messages.shape[0], 2, layout.channels)))
-        _back_end(plan).backward(plan, problem, step, tallies, message and Tallies(message))
+        plan.back_end(__package__).backward(plan, problem, step, tallies, message and Tallies(message))
         layout.finish()
     return results
 
@@ -187,11 +187,3 @@ def _gradient(plan: Plan, form: Form | None, channels: int) -> View | None:
         return None
     shape, dtype = form or ((channels,), plan.real)
     return plan.empty(tuple(shape), plan.real if dtype == float64 and not plan.target.fp64 else dtype)
-
-
-def _back_end(plan: Plan) -> ModuleType:
-    if not plan.on_cpu:
-        return gpu
-    from eaves.ops.batch_norm import cpu
-
-    return cpu

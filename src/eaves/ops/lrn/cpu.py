@@ -46,7 +46,7 @@ def _tiles(plan: Plan, problem: Problem, outer: int) -> bool:
     problem = problem.with_views(dict(zip(problem.views, merged, strict=True)).__getitem__)
     piece = _whole(_even_share(problem.shape[-1], longest) + plan.lanes - 1, plan.lanes)
     box = (*(sides.get(axis, 1) for axis in range(outer)), piece)
-    is_large = problem.out.nbytes > plan.target.cache_bytes // 2
+    is_large = plan.outgrows_cache(problem.out.nbytes)
     plan.launch(
         kernels.tiles,
         Tasks(math.prod(map(ceil_div, problem.shape, box)), _ARITHMETIC * sum(view.nbytes for view in merged)),

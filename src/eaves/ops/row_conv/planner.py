@@ -1,9 +1,7 @@
 """From arrays and options to a problem, and on to the back end."""
 
-from types import ModuleType
 from typing import Any
 
-from eaves.ops.row_conv import gpu
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets
 from eaves.runtime import checks
 from eaves.runtime.copy import copy_of, fill
@@ -92,7 +90,7 @@ def forward(
     out = out or plan.empty_like(x, dtype)
     plan.compute_in(x.dtype, out.dtype)
     if out.size:
-        _back_end(plan).forward(plan, problem, _batched(out), accumulate)
+        plan.back_end(__package__).forward(plan, problem, _batched(out), accumulate)
     if not return_state:
         return out
     check_causal(weight, lookback)
@@ -144,7 +142,7 @@ def backward(
     plan.compute_in(x.dtype, dy.dtype, (dx or x).dtype)
     if dx or dweight or dbias or dstate:
         targets = Targets(dx and _batched(dx), dweight and _taps_first(dweight), dbias, dstate)
-        _back_end(plan).backward(plan, problem, _batched(dy), targets, accumulate)
+        plan.back_end(__package__).backward(plan, problem, _batched(dy), targets, accumulate)
     return tuple(results)
 
 
@@ -185,7 +183,7 @@ def _last_rows(
     kept = plan.empty((count_sequences(x, starts, lengths), lookback, x.shape[-1]), x.dtype)
     plan.compute_in(x.dtype)
     if kept.size:
-        _back_end(plan).last_rows(plan, _sequences(plan, x, starts, lengths), _batched(x), state, kept)
+        plan.back_end(__package__).last_rows(plan, _sequences(plan, x, starts, lengths), _batched(x), state, kept)
     return kept
 
 
@@ -195,11 +193,3 @@ def _batched(view: View) -> View:
 
 def _taps_first(weight: View) -> View:
     return weight if weight.ndim == 2 else weight.select(1, 0).permute((1, 0))
-
-
-def _back_end(plan: Plan) -> ModuleType:
-    if not plan.on_cpu:
-        return gpu
-    from eaves.ops.row_conv import cpu
-
-    return cpu

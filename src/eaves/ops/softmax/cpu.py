@@ -66,7 +66,7 @@ def _parts(problem: Problem) -> int:
 
 
 def _streams(plan: Plan, problem: Problem) -> bool:
-    return problem.out.nbytes > plan.target.cache_bytes // 2 and not problem.formula.blends
+    return plan.outgrows_cache(problem.out.nbytes) and not problem.formula.blends
 
 
 def _columns(plan: Plan, problem: Problem, streams: bool) -> None:

@@ -1,10 +1,7 @@
 """From arrays and options to a problem, and on to the back end."""
 
 from collections.abc import Sequence
-from importlib import import_module
-from types import ModuleType
 
-from eaves.ops.softmax import gpu
 from eaves.ops.softmax.problem import Formula, Problem
 from eaves.runtime import checks
 from eaves.runtime.copy import copy, copy_of
@@ -75,9 +72,4 @@ def _solve(
         _solve(plan, [*(copy_of(plan, view, order) for view in inputs), staged], axes, formula, zero_masked_rows, blend)
         copy(plan, out, staged)
     else:
-        back_end(plan).solve(plan, problem)
-
-
-def back_end(plan: Plan) -> ModuleType:
-    """`cpu` or `gpu`. The CPU's compiler is not imported before it is needed."""
-    return import_module("eaves.ops.softmax.cpu") if plan.on_cpu else gpu
+        plan.back_end(__package__).solve(plan, problem)

@@ -5,7 +5,7 @@ Shards may differ in layout, so rows are numbered in the order of the axes, not 
 
 import math
 
-from eaves.ops.softmax.planner import MOST_AXES, back_end
+from eaves.ops.softmax.planner import MOST_AXES
 from eaves.ops.softmax.problem import Formula, Problem
 from eaves.runtime.copy import copy, copy_of, fill
 from eaves.runtime.plan import Plan
@@ -20,7 +20,7 @@ def summarise(plan: Plan, x: View, dy: View | None, /, axis: int, log: bool) -> 
     if x.size:
         # The first pass writes nothing, so x can stand in for the output.
         inputs = _inputs(plan, x, dy)
-        return back_end(plan).summarise(plan, _problem([*inputs, inputs[0]], axis, log))
+        return plan.back_end(__package__).summarise(plan, _problem([*inputs, inputs[0]], axis, log))
     summaries = plan.empty((math.prod(x.shape[:axis] + x.shape[axis + 1 :]), 1, 2), plan.real)
     fill(plan, summaries.select(2, 0), -math.inf)
     fill(plan, summaries.select(2, 1), 0)
@@ -35,7 +35,9 @@ def finish(plan: Plan, x: View, dy: View | None, summaries: View, /, axis: int, 
     if x.size:
         inputs = _inputs(plan, x, dy)
         staged = out if inputs[0] is x else plan.empty_like(inputs[0])
-        back_end(plan).finish(plan, _problem([*inputs, staged], axis, log), summaries.select(2, 0).permute((1, 0, 2)))
+        plan.back_end(__package__).finish(
+            plan, _problem([*inputs, staged], axis, log), summaries.select(2, 0).permute((1, 0, 2))
+        )
         if staged is not out:
             copy(plan, out, staged)
     return out

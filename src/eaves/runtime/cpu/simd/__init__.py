@@ -18,7 +18,6 @@ from eaves.runtime.cpu.simd.value import (
     Operand,
     Value,
     Var,
-    ceil_div,
     interleaved,
     intrinsic,
     iota,
@@ -30,6 +29,7 @@ from eaves.runtime.cpu.simd.value import (
     splat,
     where,
 )
+from eaves.runtime.view import ceil_div
 
 __all__ = [
     "Array",

@@ -240,10 +240,6 @@ def minimum(a: Operand, b: Operand) -> Value:
     return where(a < b, a, b)
 
 
-def ceil_div(numerator: Any, denominator: Any) -> Any:
-    return (numerator + (denominator - 1)) // denominator
-
-
 def intrinsic(name: str, result: Any, *arguments: Value) -> Value:
     """Call one of LLVM's intrinsics. It works out the full name of an overloaded one from the types."""
     module, signature = Trace.builder.module, ir.FunctionType(result, [argument.type for argument in arguments])
