@@ -2,6 +2,8 @@
 
 import json
 import os
+from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,6 +133,12 @@ def test_summaries_are_geometric_means_over_the_workloads_that_a_peer_ran():
     summaries = Report("cpu", "", {}, True, results).summaries()
     assert summaries["lrn", "forward"] == pytest.approx((0.4, 4, 2))
     assert summaries["softmax", "forward"] == (0.5, None, None)
+
+
+def test_a_stored_report_of_format_1_opens_whole():
+    path = Path(__file__).with_name("bench-format-1.json")
+    stored = json.loads(path.read_text())
+    assert {"format": 1, "kind": "workloads", **asdict(Report.load(path))} == stored
 
 
 def test_a_report_survives_json_and_another_format_is_refused(tmp_path):

@@ -13,10 +13,11 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from eaves.bench import models
 from eaves.bench.devices import DeviceName, find_all_devices, find_devices, open_device
+from eaves.bench.devices.base import Device
 from eaves.bench.layers import LAYERS, Workload, layer_of, name_of
 from eaves.bench.measure import measure
 from eaves.bench.peers import PEERS, choose_peers
-from eaves.bench.results import OURS, Report, installed_versions
+from eaves.bench.results import OURS, Report, installed_versions, save_json
 from eaves.bench.tables import new_table, one_line, print_problems, print_report
 from eaves.bench.workloads import CHECKS, PACKAGED, SWEEPS, load_workloads, select, sweep_workloads
 from eaves.runtime import cache, checks
@@ -123,11 +124,10 @@ def bench(
             run = (
                 models.ModelRun(model, device, batch, not inference, steps, (*variants.split(","),)) if model else None
             )
-            hardware = open_device(device).hardware
+            target = open_device(device)
             if run:
                 require("torchvision", extra="models")
-        console.print(hardware, style="bold", markup=False)
-        _bench_in_pytorch(run, device, json_file, console)
+        _bench_in_pytorch(run, target, json_file, console)
         return
     with _as_usage_error():
         _check_outputs(json_file, chart)
@@ -157,12 +157,15 @@ def bench(
     raise typer.Exit(int(any(OURS in result.failures for result in report.results)))
 
 
-def _bench_in_pytorch(run: models.ModelRun | None, device: str, json_file: Path | None, console: Console) -> None:
+def _bench_in_pytorch(run: models.ModelRun | None, target: Device, json_file: Path | None, console: Console) -> None:
     from eaves.bench import tiny_calls  # It imports PyTorch.
 
-    results = models.compare(run, console) if run else tiny_calls.compare(device, console)
+    console.print(target.hardware, style="bold", markup=False)
+    results = models.compare(run, console) if run else tiny_calls.compare(target.backend, console)
     if json_file:
-        json_file.write_text(json.dumps([asdict(result) for result in results], indent=1))
+        machine = {"backend": target.backend, "hardware": target.hardware, "versions": installed_versions()}
+        kind, settings = ("model", {"run": asdict(run)}) if run else ("tiny_calls", {})
+        save_json(json_file, kind, **machine, **settings, results=[asdict(result) for result in results])
 
 
 def _one_shape(op: str, shape: str, dtype: str, settings: list[str]) -> Workload:

@@ -1,6 +1,6 @@
 """Times the layers beside a copy and their peers, and checks each result. This is what `eaves bench` runs.
 
-From a tuning script:
+Only the command and its JSON are public. To tune a kernel, a script may call:
 
     from eaves.bench.devices import open_device
     from eaves.bench.measure import measure

@@ -77,17 +77,24 @@ class Report:
         }
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
+        save_json(path, "workloads", **asdict(self))
 
     @staticmethod
     def load(path: Path) -> "Report":
         fields = json.loads(path.read_text())
         if (found := fields.pop("format", None)) != FORMAT_VERSION:
             raise ValueError(f"{path} has format {found}, and this version of Eaves reads format {FORMAT_VERSION}.")
+        if (kind := fields.pop("kind")) != "workloads":
+            raise ValueError(f"{path} holds a run of the kind {kind!r}, and a report needs one of workloads.")
         for result in fields["results"]:
             for timings in result["timings"].values():
                 timings.update({phase: Timing(**timing) for phase, timing in timings.items()})
         return Report(**fields | {"results": [Result(**result) for result in fields["results"]]})
+
+
+def save_json(path: Path, kind: str, **fields: object) -> None:
+    """Users keep these files: a field may be added, but any other change needs a new format and a migration."""
+    path.write_text(json.dumps({"format": FORMAT_VERSION, "kind": kind, **fields}, indent=1) + "\n")
 
 
 def installed_versions() -> dict[str, str]:
