@@ -102,6 +102,7 @@ class Torch(Backend):
 
     def poison(self, tensor):
         tensor.untyped_storage().fill_(POISON)
+        return tensor
 
 
 class CuPy(Backend):
@@ -195,8 +196,12 @@ MAKERS = {
 def poison_new_arrays(backend):
     """From now on, Eaves' results and scratch space of this kind start out as NaN."""
     kind = kinds[type(backend.put(np.zeros(1, float32)))]
-    if "allocator" in vars(kind):
+    if {"allocator", "maker"} & set(vars(kind)):
         return
+
+    def maker(lead, view):
+        make = type(kind).maker(kind, lead, view)
+        return lambda: backend.poison(make())
 
     def allocator(lead, view):
         allocate = type(kind).allocator(kind, lead, view)
@@ -208,7 +213,10 @@ def poison_new_arrays(backend):
 
         return poisoned
 
-    kind.allocator = allocator
+    if hasattr(kind, "maker"):
+        kind.maker = maker
+    else:
+        kind.allocator = allocator
 
 
 def random(shape, dtype=float32, scale=1.0, seed=0):

@@ -8,7 +8,7 @@ import pytest
 from backends import LAYOUTS, float32, float64, random
 
 import eaves
-from eaves.ops.batch_norm import reference
+from eaves.ops.batch_norm import api, reference
 from eaves.runtime.accuracy import assert_close
 from eaves.runtime.dtypes import native
 
@@ -21,6 +21,12 @@ def on(*backends):
 
 NATIVE = on("numpy", "torch", "cuda", "cupy")
 """For tests that need many variants of the kernels. An OpenCL driver for CPUs takes over a second to compile each."""
+
+
+def counted_step(x, mean, var, weight, bias, momentum, batches, *, residual=None, activation=None, lengths=None):
+    """A training step as the modules take it, for arrays of any kind."""
+    options = api.checked_options(1, activation, True, momentum, 1e-5)
+    return api.normalize((x, None, residual, lengths, weight, bias, mean, var, batches), options)
 
 
 @dataclass

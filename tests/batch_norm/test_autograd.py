@@ -5,10 +5,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from backends import bfloat16, kernels_of, random
-from batch_norm_cases import Case, channels_last
+from batch_norm_cases import Case, channels_last, counted_step
 
 import eaves
-from eaves.ops.batch_norm.api import tracked_batch_norm
 
 torch = pytest.importorskip("torch")
 
@@ -117,7 +116,7 @@ def test_compiles_with_lengths_and_a_count_of_batches(torch_backend):
     batches = torch_backend.put(np.array(9))
 
     def layer(*arguments, training, channel_axis, **options):
-        return tracked_batch_norm(*arguments, training, None, 1e-5, batches_tracked=batches, **options)
+        return counted_step(*arguments, None, batches, **options)
 
     train(
         torch_backend,
@@ -199,8 +198,7 @@ def test_a_cuda_graph_replays_a_training_step(torch_backend, shape):
     dy, batches, graph = torch_backend.put(case.dy), torch_backend.put(np.array(0)), torch.cuda.CUDAGraph()
 
     def step(x, mean, var):
-        options = {"batches_tracked": batches, "residual": residual, "activation": "relu"}
-        y = tracked_batch_norm(x, mean, var, weight, bias, True, 0.1, 1e-5, **options)
+        y = counted_step(x, mean, var, weight, bias, 0.1, batches, residual=residual, activation="relu")
         return y.detach(), *torch.autograd.grad(y, x, dy)
 
     step(x, mean.clone(), var.clone())

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from backends import bfloat16, float16, float32, float64, random
-from batch_norm_cases import NATIVE, Case, channels_last, on, steps_of
+from batch_norm_cases import NATIVE, Case, channels_last, counted_step, on, steps_of
 
 import eaves
 from eaves.ops.batch_norm import reference
-from eaves.ops.batch_norm.api import tracked_batch_norm
 from eaves.runtime.accuracy import assert_close
 
 # Each walk, whole and in parts.
@@ -187,9 +186,8 @@ def test_saved_is_a_snapshot(backend):
 def test_batches_are_counted_on_the_device(backend, shape, momentum):
     case, batches = Case(random(shape)), backend.put(np.array(3))
     arrays = [backend.put(array) for array in (case.x, *case.parameters)]
-    for training in (True, False):
-        tracked_batch_norm(*arrays, training, momentum, 1e-5, batches_tracked=batches)
-        assert backend.get(batches) == 4
+    counted_step(*arrays, momentum, batches)
+    assert backend.get(batches) == 4
     _, expected = reference.batch_norm(case.x, *case.parameters, True, 0.25, return_saved=True)
     assert_close(backend.get(arrays[1]), expected.running_mean)
     assert_close(backend.get(arrays[2]), expected.running_var)

@@ -84,6 +84,24 @@ def test_short_planes_are_columns(backend):
         check(backend, case, WHOLE, POOLED, PLANES=False, VEC=4)
 
 
+@on("numpy", "torch")
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((17, 5, 2, 2), float32, FUSED),
+        ((40, 16, 3), bfloat16, FUSED),
+        ((300, 30, 7, 7), float32, {"activation": "silu", "residual": True}),
+        ((64, 2, 4), np.float64, {}),
+    ],
+)
+def test_many_short_planes_are_columns_on_the_cpu(backend, shape, dtype, options, training):
+    x = (random(shape) + np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2)) * 30).astype(dtype)
+    for launches in Case(x, training=training, **options).check(backend):
+        assert "columns" in kernels_of(launches)
+        assert "planes" not in kernels_of(launches)
+
+
 def test_each_group_merges_more_tallies_than_a_thread_takes(backend):
     check(backend, Case(random((1, 12, 17))), WHOLE, SPLIT, PLANES=False, VEC=4)
 

@@ -70,8 +70,9 @@ def launches_for_any_size(target):
         saved, batches = plan.empty((STATISTICS, shape[axis]), compute_type(dtype)), plan.empty((), int64)
         mask, options = plan.empty((ceil_div(x.size, 8),), uint8), ((axis,), "relu")
         momentum, wanted = [0.1, None][rng.integers(2)], (True, (), (), True)
-        planner.forward.planner(plan, x, None, x, *[None] * 7, batches, None, *options, False, momentum, 1e-5, True)
-        planner.backward.planner(plan, x, x, saved, mask, *[None] * 3, shape, x.strides, *options, True, wanted, False)
+        settings, context = (*options, False, momentum, 1e-5), (shape, x.strides, *options, True)
+        planner.forward(training=True).planner(plan, x, None, x, *[None] * 5, batches, None, settings, True)
+        planner.backward.planner(plan, x, x, saved, mask, *[None] * 3, context, wanted, False)
         planner.summarise.planner(plan, x, None, (axis,))
         yield from (launch for launch in plan.launches if launch.code in (gpu.FORWARD, gpu.BACKWARD))
 

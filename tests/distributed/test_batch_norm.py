@@ -11,7 +11,6 @@ from batch_norm_cases import Case, channels_last
 from ranks import Ranks, counting_collectives
 
 import eaves
-from eaves.distributed.normalization import tracked_batch_norm
 from eaves.ops.batch_norm import planner
 
 
@@ -76,10 +75,10 @@ def test_more_float16_values_than_float16_can_count(ranks, device):
 
 def track(rank, group, device, shares, momentum):
     backend = Torch(device)
-    x, mean, var = (backend.put(np.array(each, float32)) for each in (shares[rank], [0], [1]))
-    batches = backend.put(np.array(9))
-    tracked_batch_norm(x[:, None], mean, var, None, None, True, momentum, 1e-5, batches_tracked=batches, group=group)
-    return mean.item(), var.item(), batches.item()
+    norm = eaves.nn.SyncBatchNorm(1, momentum=momentum, affine=False, process_group=group, device=device)
+    norm.num_batches_tracked.fill_(9)
+    norm(backend.put(np.array(shares[rank], float32))[:, None])
+    return norm.running_mean.item(), norm.running_var.item(), norm.num_batches_tracked.item()
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])

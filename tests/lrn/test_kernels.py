@@ -221,7 +221,7 @@ def test_wide_windows_in_float64(backend, shape, size):
 def test_lines_too_long_for_32_bit_places(backend, monkeypatch):
     monkeypatch.setattr(cpu_windows, "_LONGEST_PERIOD", 1 << 15)
     # No other test has this window, so the kernel is compiled here. The sources' digest would not tell it apart.
-    monkeypatch.setattr("eaves.runtime.cpu.device.cached", lambda kind, key, build: build())
+    monkeypatch.setattr("eaves.runtime.cpu.compiler.cached", lambda kind, key, build: build())
     check(backend, random((3, 1, 100_003)), (7, 6), **WITHIN)
 
 

@@ -1,6 +1,7 @@
 """The layers under each of PyTorch's tools, against the same layers called eagerly."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from nn.support import (
 )
 from torch import func, nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -104,6 +106,16 @@ def as_function(layer):
     """The layer as a pure function of its input and parameters."""
     names = [name for name, _ in layer.named_parameters()]
     return lambda x, *parameters: func.functional_call(layer, dict(zip(names, parameters, strict=True)), (x,))
+
+
+@on_each_device
+def test_tracing_does_not_read_the_table_of_modules(layer, device, monkeypatch):
+    """Any thread's import changes it, and the tracer fails on a dictionary that changes under it."""
+    traced, wrap = [], VariableBuilder._wrap
+    monkeypatch.setattr(VariableBuilder, "_wrap", lambda builder, value: traced.append(value) or wrap(builder, value))
+    torch.compile(layer, backend="eager", fullgraph=True)(frames(device))
+    assert traced
+    assert not any(value is sys.modules for value in traced)
 
 
 @on_each_device

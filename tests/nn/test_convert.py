@@ -345,7 +345,7 @@ def test_sync_warns_of_a_batch_norm_that_it_must_leave():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not a dict"):
         eaves.nn.convert({})
     with pytest.raises(ValueError, match="without sync=True"):
         eaves.nn.convert(network(), group=object())

@@ -53,7 +53,7 @@ def test_plain_form_is_the_definition(torch_backend, shape, bounds):
     results = [
         autograd.plain.forward(x, *others, 2, True, x.dtype),
         autograd.plain.last_rows(x, *others[2:], 2),
-        *autograd.plain.backward(x, torch_backend.put(dy), *others, 2, True, [True] * 4),
+        *autograd.plain.backward(x, *others, torch_backend.put(dy), 2, True, [True] * 4),
     ]
     expected = *reference.row_conv(**arguments, return_state=True), *reference.row_conv_backward(dy, **arguments)
     for result, wanted in zip(results, expected, strict=True):
@@ -103,7 +103,7 @@ def test_opcheck(torch_backend):
     torch.library.opcheck(autograd.FORWARD.overload, (*inputs, *bounds, 2, True, torch.float64))
     x, *others = (tensor.detach() for tensor in inputs)
     checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(autograd.BACKWARD.overload, (x, x, *others, *bounds, 2, True, [True] * 4), test_utils=checks)
+    torch.library.opcheck(autograd.BACKWARD.overload, (x, *others, *bounds, x, 2, True, [True] * 4), test_utils=checks)
     torch.library.opcheck(autograd.LAST_ROWS.overload, (x, others[2], *bounds, 2), test_utils=checks)
 
 

@@ -40,6 +40,13 @@ def expected(backend, on_gpu):
     return CPU if backend.kernels == "cpu" else on_gpu
 
 
+@pytest.mark.parametrize(
+    ("shape", "bounds"), [((3, 200, 1), {"lengths": [200, 0, 77]}), ((1105, 1), {"starts": offsets(*MIXED)})]
+)
+def test_a_single_channel_goes_along_time(backend, shape, bounds):
+    assert check(backend, case(shape, 4, 2, full=True, **bounds)) == expected(backend, ALONG_TIME)
+
+
 @pytest.mark.parametrize("kernel", FULL)
 def test_packed(backend, kernel):
     context, lookback, layout, on_gpu = FULL[kernel]
@@ -205,7 +212,7 @@ def test_plans_need_little_scratch_and_respect_the_device(backend, silu, shape, 
         return Operand(None, slot << 40, bfloat16, shape, tuple(2 * step for step in contiguous_strides(shape, order)))
 
     limits = {"cpu": {"vector_bytes": 64}, "opencl": {"arch": 0, "max_threads": 64}}.get(backend, {})
-    operands = {0: operand(0, shape, order), 1: operand(1, shape, order), 2: operand(2, (context, shape[2]))}
+    operands = {0: operand(0, shape, order), 1: operand(1, (context, shape[2])), 6: operand(6, shape, order)}
     target, wanted = replace(nvidia(90), backend=backend, **limits), (True, True, False, False)
     plan, results = planner.backward.plan(target, operands, (1, silu, wanted, 0.0))
     assert sum(buffer.nbytes for buffer in plan.buffers if buffer not in results) <= results[0].nbytes / 10

@@ -51,6 +51,29 @@ def test_integer_and_complex_tensors_are_refused(call):
             call(torch.ones(SHAPE, dtype=dtype))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sparse_and_nested_tensors_are_refused(call):
+    torch = pytest.importorskip("torch")
+    x = torch.ones(SHAPE)
+    for held in (x.to_sparse(), torch.nested.as_nested_tensor(x, layout=torch.jagged)):
+        with pytest.raises(TypeError, match="x must be an ordinary dense tensor"):
+            call(held)
+    with pytest.raises(TypeError, match="out must be an ordinary dense tensor"):
+        call(x, out=x.to_sparse())
+
+
+def test_tensors_without_memory(torch_backend, call):
+    torch = torch_backend.torch
+    x = torch.zeros(SHAPE, device=torch_backend.device)
+    torch.testing.assert_close(call(torch._efficientzerotensor(SHAPE, device=x.device)), call(x))
+    views = x[:2], x[2:]
+    call(views[0])
+    x.untyped_storage().resize_(0)  # As FSDP does to the parameters that it shards.
+    for view in views:
+        with pytest.raises(ValueError, match="x must have memory"):
+            call(view)
+
+
 @pytest.mark.parametrize("layout", ["fortran", "channels_last"])
 def test_result_has_the_kind_type_and_order_of_x(backend, call, layout):
     x = backend.put(LAYOUTS[layout](random(SHAPE)))
@@ -196,12 +219,12 @@ def test_a_device_without_float64_says_so(small_device, call):
 
 def test_other_devices_get_plain_operations_and_one_warning():
     pytest.importorskip("torch")
-    from eaves.runtime import autograd
+    from eaves.runtime import pytorch
 
     tensor = SimpleNamespace(is_cuda=False, is_cpu=False, is_meta=False, device=SimpleNamespace(type="mps"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [autograd.route(tensor) for _ in range(3)] == [autograd.PLAIN] * 3
+        assert [pytorch.route(tensor) for _ in range(3)] == [pytorch.PLAIN] * 3
     assert ["no kernels for mps" in str(warning.message) for warning in caught] == [True]
 
 

@@ -158,14 +158,16 @@ def test_running_out_of_memory(backend):
     assert backend.get(eaves.softmax(held)).sum() == pytest.approx(1)
 
 
-def test_changing_shapes_do_not_grow_memory():
-    block = random((4000, SHAPE[1], 4))
+@pytest.mark.parametrize("backend", ["numpy", "torch"], indirect=True)
+def test_changing_shapes_do_not_grow_memory(backend):
+    block = backend.put(random((4000, SHAPE[1], 4)))
 
     def objects_after(batches):
         for batch in batches:
             for call in CALLS.values():
                 call(block[:batch])
-        gc.collect()
+        for _ in range(4):  # Each collection stops counting one more level of nested tuples.
+            gc.collect()
         return len(gc.get_objects())
 
     # Two rounds fill the caches with plans of the kind that larger batches get.

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from eaves.distributed.collective import gather, has_group
 from eaves.ops.batch_norm import api
-from eaves.ops.batch_norm.calls import Options
+from eaves.ops.batch_norm.calls import Arrays
+from eaves.ops.batch_norm.planner import Options
 from eaves.runtime import checks
-
-Arrays = tuple[Any, Any, Any, Any, Any, Any]
-"""Those that follow x in `api.normalize`."""
 
 
 def batch_norm(
@@ -39,40 +37,19 @@ def batch_norm(
     Batch statistics are those of all ranks. The gradients of `weight` and `bias` are this rank's share.
     """
     options = api.checked_options(channel_axis, activation, training, checks.number("momentum", momentum), eps)
-    arrays = running_mean, running_var, weight, bias, residual, lengths
-    return _normalize(x, arrays, options, group, out=out, return_saved=return_saved)
+    arrays = x, out, residual, lengths, weight, bias, running_mean, running_var, None
+    return normalize(arrays, options, return_saved, group)
 
 
-def tracked_batch_norm(
-    x: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    *,
-    batches_tracked: Any,
-    residual: Any = None,
-    activation: str | None = None,
-    lengths: Any = None,
-    group: Any = None,
-) -> Any:
-    """`batch_norm` for the module. Training adds one to `batches_tracked`, and a momentum of None is 1 / that."""
-    options, batches = api.tracked_options(activation, training, momentum, eps, batches_tracked)
-    return _normalize(x, (running_mean, running_var, weight, bias, residual, lengths), options, group, batches=batches)
-
-
-def _normalize(x: Any, arrays: Arrays, options: Options, group: Any, **more: Any) -> Any:
-    uses_batch = options[2] or arrays[0] is None
+def normalize(arrays: Arrays, options: Options, return_saved: bool, group: Any) -> Any:
+    uses_batch = options[2] or arrays[6] is None
     if uses_batch and has_group():
-        return _synchronized(x, arrays, options, group, more)
-    return api.normalize(x, *arrays, options, **more)
+        return _synchronized(arrays, options, return_saved, group)
+    return api.normalize(arrays, options, return_saved)
 
 
 @torch.compiler.disable
-def _synchronized(x: Any, arrays: Arrays, options: Options, group: Any, more: dict[str, Any]) -> Any:
-    if not isinstance(x, Tensor):
+def _synchronized(arrays: Arrays, options: Options, return_saved: bool, group: Any) -> Any:
+    if not isinstance(x := arrays[0], Tensor):
         raise TypeError(f"x must be a PyTorch tensor to be synchronized over a process group, not a {type(x).__name__}")
-    return api.normalize(x, *arrays, options, exchange=partial(gather, group=group), **more)
+    return api.normalize(arrays, options, return_saved, partial(gather, group=group))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from eaves.distributed.collective import gather, has_group
 from eaves.ops.softmax import api, sharded
-from eaves.runtime import autograd, checks
+from eaves.runtime import checks, pytorch
 
 
 def softmax(x: Any, axis: int = -1, *, group: Any = None) -> Any:
@@ -25,7 +25,7 @@ def _forward(x: Tensor, axis: int, log: bool, group: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a PyTorch tensor to be sharded over a process group, not a {type(x).__name__}")
     (axis,) = checks.axes("axis", (checks.integer("axis", axis),), x.ndim)
-    if x.is_cuda and autograd.autocast_type(autograd.floats("x", x, x)):
+    if x.is_cuda and pytorch.autocast_type(pytorch.floats("x", x, x)):
         x = x.float()
     return _Sharded.apply(x, axis, log, group)
 

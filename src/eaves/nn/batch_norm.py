@@ -1,6 +1,5 @@
 """The batch norm modules. They keep no state of their own, so a PyTorch module becomes one by changing its class."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ from torch import Tensor, fx, nn
 from torch._prims_common import is_channels_last_contiguous
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from eaves.distributed.normalization import tracked_batch_norm as synchronized_batch_norm
+from eaves.distributed import normalization
 from eaves.nn.inputs import is_ordinary
-from eaves.ops.batch_norm.api import tracked_batch_norm
+from eaves.ops.batch_norm import api
+from eaves.runtime import checks
 
 ACTIVATIONS = {None: lambda z: z, "relu": nn.functional.relu, "silu": nn.functional.silu}
 
@@ -35,14 +35,18 @@ class FusingBatchNorm(_BatchNorm):
         if not (x.is_contiguous() or _is_channels_last(x.stride()) or self._pytorch_keeps_order(x)):
             x = x.contiguous()
         weight, bias, mean, var, count = self._tensors()
-        training = self.training
+        training, momentum = self.training, self.momentum
         if training and not self.track_running_stats:
             mean = var = count = None
-        normalize: Any = tracked_batch_norm
+        count = count if training else None
+        # A momentum of None is 1 / the count of batches. Without a count it is 0, as in PyTorch.
+        if momentum is not None or count is None:
+            momentum = checks.number("momentum", momentum or 0.0)
+        arrays = x, None, residual, lengths, weight, bias, mean, var, count
+        options = api.checked_options(1, activation, training, momentum, self.eps)
         if self._synchronizes():
-            normalize = functools.partial(synchronized_batch_norm, group=self.process_group)
-        arguments = x, mean, var, weight, bias, training, self.momentum, self.eps
-        return normalize(*arguments, batches_tracked=count, residual=residual, activation=activation, lengths=lengths)
+            return normalization.normalize(arrays, options, False, self.process_group)
+        return api.normalize(arrays, options)
 
     def _tensors(self) -> tuple[Any, ...]:
         """Five trips through `Module.__getattr__` would cost more than all the rest of `forward`."""

@@ -39,7 +39,7 @@ def convert(model: Model, *, sync: bool = False, group: Any = None, report: bool
         report: Print each decision, with its reason.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if group is not None and not sync:
         raise ValueError(f"group={group!r} has no effect without sync=True")
 

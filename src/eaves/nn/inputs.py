@@ -2,9 +2,9 @@
 
 import torch
 
-_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+from eaves.runtime.pytorch.routing import ORDINARY
 
 
 def is_ordinary(x: torch.Tensor) -> bool:
     """Sparse and nested tensors, tensor subclasses and the values of tracers bring their own implementations."""
-    return type(x) in _ORDINARY_TYPES and x.layout is torch.strided and not x.is_nested
+    return type(x) in ORDINARY and x.layout is torch.strided and not x.is_nested

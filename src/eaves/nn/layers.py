@@ -10,7 +10,9 @@ from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
 from eaves.nn.inputs import is_ordinary
 from eaves.ops.lrn.api import lrn
 from eaves.ops.row_conv.api import row_conv
+from eaves.ops.row_conv.planner import ACTIVATIONS, check_lookback
 from eaves.ops.softmax.api import log_softmax, softmax
+from eaves.runtime import checks
 
 
 class Softmax(nn.Softmax):
@@ -63,12 +65,11 @@ class RowConv(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if context < 1:
-            raise ValueError(f"context must be at least 1, got {context}")
-        if not 0 <= lookback < context:
-            raise ValueError(f"lookback must be from 0 to context - 1 = {context - 1}, got {lookback}")
-        if activation not in (None, "silu"):
-            raise ValueError(f"activation must be None or 'silu', got {activation!r}")
+        for name, value, least in (("width", width, 0), ("context", context, 1)):
+            if checks.integer(name, value) < least:
+                raise ValueError(f"{name} must be at least {least}, not {value}")
+        check_lookback(checks.integer("lookback", lookback), context)
+        checks.choice("activation", activation, ACTIVATIONS)
         self.width = width
         self.context = context
         self.lookback = lookback

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A cache that is read-only, full or corrupt costs a compilation and nothing more."""
+"""What is kept between calls. A cache on disk that is read-only, full or corrupt costs a compilation and no more."""
 
 import hashlib
 import os
@@ -7,12 +7,26 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Kept = TypeVar("Kept")
 
 # Held while planning and compiling. A fork waits for it, so that no child inherits a half-built kernel.
 build_lock = threading.RLock()
 os.register_at_fork(before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release)
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_MOST_REMEMBERED = 512
+
+
+def remember(known: dict[Key, Kept], key: Key, value: Kept) -> Kept:
+    """Store a value, in place of the oldest if need be, so that changing shapes do not grow memory."""
+    with build_lock:
+        if len(known) >= _MOST_REMEMBERED:
+            del known[next(iter(known))]
+        known[key] = value
+    return value
 
 
 def folder() -> Path:

@@ -18,9 +18,15 @@ class Shaped(Protocol):
 
 
 def integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+    if isinstance(value, bool) or not (isinstance(value, int) or _is_index(value)):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return operator.index(value)
+
+
+def _is_index(value: Any) -> bool:
+    """Arrays have `__index__` whatever their shape and type."""
+    is_array = hasattr(value, "ndim") and (value.ndim > 0 or "int" not in str(value.dtype))
+    return hasattr(value, "__index__") and not is_array
 
 
 def number(name: str, value: Any) -> float:

@@ -24,6 +24,11 @@ def copy_of(plan: Plan, source: View, order: Sequence[int] | None = None, dtype:
     return destination
 
 
+def gapless(plan: Plan, view: View) -> View:
+    """The view itself if it is contiguous, else a copy that is."""
+    return view if view.is_contiguous else copy_of(plan, view, range(view.ndim))
+
+
 def copy(plan: Plan, destination: View, source: View) -> None:
     """Copy between views of one shape that do not overlap. Differing float types are converted."""
     if destination.size == 0:

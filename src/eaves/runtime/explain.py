@@ -29,6 +29,11 @@ def _cells(launch: Launch) -> tuple[str, ...]:
 listeners: dict[int, Launches] = {}
 
 
+def announce(launches: list[Launch]) -> None:
+    for listener in list(listeners.values()):
+        listener += launches
+
+
 @contextmanager
 def explain() -> Iterator[Launches]:
     """Collect each kernel and copy that Eaves runs, on any thread, inside the block.

@@ -12,6 +12,8 @@ from typing import Any
 from eaves.runtime.dtypes import DType, compute_type, float32, float64
 from eaves.runtime.view import Shape, View, contiguous_strides, strides_like
 
+_SHORTEST_STREAM_BYTES = 1024
+
 
 @dataclass(frozen=True)
 class Target:
@@ -114,9 +116,9 @@ class Plan:
         """The `cpu` or `gpu` module of an operation's package. Neither is imported before it is needed."""
         return import_module(".cpu" if self.on_cpu else ".gpu", package)
 
-    def outgrows_cache(self, nbytes: int) -> bool:
-        """Whether results of this size are better written round the cache."""
-        return nbytes > self.target.cache_bytes // 2
+    def streams(self, nbytes: int, run_bytes: int = _SHORTEST_STREAM_BYTES) -> bool:
+        """Whether results of this size, written in runs of that size, had better go round the cache."""
+        return nbytes > self.target.cache_bytes // 2 and run_bytes >= _SHORTEST_STREAM_BYTES
 
     def compute_in(self, *dtypes: DType) -> None:
         """Have the launches from here on compute in the type that these types need."""

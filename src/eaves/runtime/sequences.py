@@ -1,36 +1,38 @@
-"""Checks of sequence lengths and offsets. Only those on the host are read; a kernel must survive any on a device."""
+"""Sequence lengths and offsets. Only those on the host are read; a kernel must survive any on a device."""
 
 from typing import Any
 
 import numpy as np
 
 from eaves.runtime.arrays import kinds
-from eaves.runtime.dtypes import int64
+from eaves.runtime.copy import gapless
+from eaves.runtime.dtypes import int32, int64
+from eaves.runtime.plan import Plan
+from eaves.runtime.view import View
 
 
-def checked_lengths(lengths: Any, longest: int) -> Any:
-    """`lengths`, ready to be an operand. The planner checks its shape."""
-    values = _host_integers("lengths", lengths)
+def checked(name: str, bounds: Any, rows: int) -> Any:
+    """`starts` or `lengths` for a time axis of so many rows, ready to be an operand. The planner checks the shape."""
+    values = None if bounds is None else _host_integers(name, bounds)
     if values is None:
-        return lengths
-    wrong = values[(values < 0) | (values > longest)]
-    if wrong.size:
-        raise ValueError(f"lengths must lie between 0 and the {longest} time steps of x, but holds {wrong[0]}")
-    return values
-
-
-def checked_starts(starts: Any, rows: int) -> Any:
-    """`starts`, ready to be an operand. The planner checks its shape."""
-    values = _host_integers("starts", starts)
-    if values is None:
-        return starts
-    if not values.size or values[0] != 0 or values[-1] != rows or (values[1:] < values[:-1]).any():
+        return bounds
+    if name == "lengths":
+        wrong = values[(values < 0) | (values > rows)]
+        if wrong.size:
+            raise ValueError(f"lengths must lie between 0 and the {rows} time steps of x, but holds {wrong[0]}")
+    elif not values.size or values[0] != 0 or values[-1] != rows or (values[1:] < values[:-1]).any():
         raise ValueError(f"starts must begin at 0, never fall, and end at the {rows} rows of x, not be {values}")
     return values
 
 
+def for_kernels(plan: Plan, name: str, bounds: View | None) -> View | None:
+    if bounds and bounds.dtype not in (int32, int64):
+        raise TypeError(f"{name} must have dtype int32 or int64, not {bounds.dtype}")
+    return bounds and gapless(plan, bounds)
+
+
 def _host_integers(name: str, array: Any) -> np.ndarray | None:
-    values = None if array is None else kinds[type(array)].on_host(array)
+    values = kinds[type(array)].on_host(name, array)
     if values is None:
         return None
     if values.size and values.dtype.kind not in "iu":

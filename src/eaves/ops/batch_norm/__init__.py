@@ -1,0 +1,1 @@
+"""Batch normalization, fused with an add and an activation."""

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from eaves.ops.batch_norm import calls, planner
-from eaves.ops.batch_norm.calls import Exchange, Gradients, Options, Saved
+from eaves.ops.batch_norm.calls import Arrays, Exchange, Gradients, Saved
+from eaves.ops.batch_norm.planner import Options
 from eaves.ops.batch_norm.problem import ACTIVATIONS
 from eaves.runtime import checks
-from eaves.runtime.arrays import HOST, is_tensor, kinds
+from eaves.runtime.arrays import as_array, is_tensor, kinds
 from eaves.runtime.dtypes import native
 
 _INPUTS = ("x", "weight", "bias", "residual")
@@ -37,27 +38,7 @@ def batch_norm(
     and gives zeros there. `return_saved=True` returns `(y, saved)`, for `batch_norm_backward`.
     """
     options = checked_options(channel_axis, activation, training, checks.number("momentum", momentum), eps)
-    return normalize(x, running_mean, running_var, weight, bias, residual, lengths, options, None, out, return_saved)
-
-
-def tracked_batch_norm(
-    x: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    *,
-    batches_tracked: Any,
-    residual: Any = None,
-    activation: str | None = None,
-    lengths: Any = None,
-) -> Any:
-    """`batch_norm` for the modules. Training adds one to `batches_tracked`, and a momentum of None is 1 / that."""
-    options, batches = tracked_options(activation, training, momentum, eps, batches_tracked)
-    return normalize(x, running_mean, running_var, weight, bias, residual, lengths, options, batches)
+    return normalize((x, out, residual, lengths, weight, bias, running_mean, running_var, None), options, return_saved)
 
 
 def batch_norm_backward(dy: Any, x: Any, saved: Saved, *, wrt: Collection[str] | None = None) -> Gradients:
@@ -89,31 +70,12 @@ def checked_options(channel_axis: Any, activation: Any, training: Any, momentum:
     return checks.integers("channel_axis", channel_axis), activation, bool(training), momentum, eps
 
 
-def tracked_options(
-    activation: Any, training: Any, momentum: Any, eps: Any, batches_tracked: Any
-) -> tuple[Options, Any]:
-    """Also the count of batches, if this call adds to it. Without one, a momentum of None is 0, as in PyTorch."""
-    batches = batches_tracked if training else None
-    if momentum is not None or batches is None:
-        momentum = checks.number("momentum", momentum or 0.0)
-    return checked_options(1, activation, training, momentum, eps), batches
+def normalize(arrays: Arrays, options: Options, return_saved: bool = False, exchange: Exchange | None = None) -> Any:
+    """What all forms of forward share. With `exchange`, batch statistics are those of all ranks.
 
-
-def normalize(
-    x: Any,
-    mean: Any,
-    var: Any,
-    weight: Any,
-    bias: Any,
-    residual: Any,
-    lengths: Any,
-    options: Options,
-    batches: Any = None,
-    out: Any = None,
-    return_saved: bool = False,
-    exchange: Exchange | None = None,
-) -> Any:
-    """What all forms of forward share. With `exchange`, batch statistics are those of all ranks."""
+    Training adds one to the count of batches if there is one, and a momentum of None is 1 / that count.
+    """
+    x, out, residual, lengths, weight, bias, mean, var, batches = arrays
     if (mean is None) != (var is None):
         given = "running_var" if mean is None else "running_mean"
         raise ValueError(f"running_mean and running_var must come as a pair, but only {given} came")
@@ -123,32 +85,26 @@ def normalize(
     if is_tensor(x):
         import eaves.ops.batch_norm.autograd as autograd
 
-        return autograd.forward(
-            x, out, residual, lengths, weight, bias, mean, var, batches, options, bool(return_saved), exchange
-        )
+        return autograd.forward(arrays, options, bool(return_saved), exchange)
 
-    x = _as_array("x", x, keep_integers=is_quantized)
-    axes, activation, training = options[:3]
-    lengths = calls.host_checked(lengths, x, axes)
+    x = as_array("x", x, keep_integers=is_quantized)
+    axes, activation, training, _, _ = options
+    lengths = calls.checked_lengths(lengths, x, axes)
     arrays = x, out, residual, lengths, weight, bias, mean, var, batches
     if not return_saved:
-        return calls.forward(*arrays, options, False, exchange)[0]
-    kept = residual if planner.keeps_residual(activation, residual is not None) else None
+        return calls.forward(arrays, options, False, exchange)[0]
+    kept = residual if planner.keeps_addends(activation) else None
     if kept is not None and out is not None:
-        kept = planner.snapshot(_as_array("residual", kept))  # `out` may overwrite it.
-    y, statistics, mask = calls.forward(*arrays, options, True, exchange)
+        kept = planner.snapshot(as_array("residual", kept))  # `out` may overwrite it.
+    y, statistics, mask = calls.forward(arrays, options, True, exchange)
     context = x.shape, x.strides, axes, activation, training or mean is None
     had = True, _form("weight", weight), _form("bias", bias), residual is not None
     return y, Saved(statistics, mask, kept, lengths, context, had, exchange)
 
 
-def _as_array(name: str, value: Any, keep_integers: bool = False) -> Any:
-    return HOST.convert(name, value, keep_integers=keep_integers) if kinds[type(value)] is HOST else value
-
-
 def _form(name: str, parameter: Any) -> planner.Form | None:
     if parameter is None:
         return None
-    array = _as_array(name, parameter)
-    described = kinds[type(array)].describe(array) if is_tensor(array) else array
+    array = as_array(name, parameter)
+    described = kinds[type(array)].describe(name, array) if is_tensor(array) else array
     return described.shape, native(described.dtype)[0]

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from eaves.ops.batch_norm import planner
-from eaves.ops.batch_norm.layout import channel_axes
+from eaves.ops.batch_norm.layout import time_axis
+from eaves.ops.batch_norm.planner import Context, Options, Wanted
 from eaves.ops.batch_norm.problem import MEAN, VARIANCE
-from eaves.runtime.sequences import checked_lengths
+from eaves.runtime import sequences
 
-Options = tuple[tuple[int, ...], str | None, bool, float | None, float]
-"""Channel axes, activation, training, momentum and eps."""
+Arrays = tuple[Any, ...]
+"""Forward's x, out, residual, lengths, weight, bias, running mean, running variance and count of batches."""
 
-Context = tuple[Any, Any, tuple[int, ...], str | None, bool]
-"""The shape and strides of x, channel axes, activation, and whether the statistics are the batch's own."""
+Kept = tuple[Any, ...]
+"""Backward's x, dy, statistics, mask, residual and lengths."""
 
 Exchange = Callable[[Any], Any]
 """From this rank's message to those of all ranks, stacked."""
@@ -35,7 +36,7 @@ class Saved:
     _residual: Any
     _lengths: Any
     _context: Context
-    _had: planner.Wanted
+    _had: Wanted
     _exchange: Exchange | None
 
     @property
@@ -47,47 +48,32 @@ class Saved:
         return self._statistics[VARIANCE]
 
 
-def forward(
-    x: Any,
-    out: Any,
-    residual: Any,
-    lengths: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    batches: Any,
-    options: Options,
-    saves: bool,
-    exchange: Exchange | None,
-) -> tuple[Any, Any, Any]:
+def forward(arrays: Arrays, options: Options, saves: bool, exchange: Exchange | None) -> tuple[Any, Any, Any]:
     """Returns y and, with `saves`, the statistics and ReLU's mask if there is one."""
-    run = planner.quantized if out is not None and is_int8(out) else planner.forward
-    if mean is not None and not options[2]:
-        return run(x, out, residual, lengths, weight, bias, mean, var, None, None, None, None, *options, saves)
-    messages = None if exchange is None else exchange(planner.summarise(x, lengths, options[0]))
-    return run(x, out, residual, lengths, weight, bias, None, None, mean, var, batches, messages, *options, saves)
+    x, out, _, lengths, _, _, mean, _, _ = arrays
+    axes, _, training, _, _ = options
+    messages = None
+    if exchange is not None and (training or mean is None):
+        messages = exchange(planner.summarise(x, lengths, axes))
+    return planner.forward(training, is_int8(out))(*arrays, messages, options, saves)
 
 
-def backward(arrays: tuple[Any, ...], context: Context, wanted: planner.Wanted, exchange: Exchange | None) -> Any:
-    """`arrays` are x, dy, the statistics, the mask, the residual and the lengths. Returns the four gradients."""
+def backward(arrays: Kept, context: Context, wanted: Wanted, exchange: Exchange | None) -> Any:
+    """Returns the four gradients."""
     if exchange is None or not context[-1]:
-        return planner.backward(*arrays, None, *context, wanted, False)[:4]
+        return planner.backward(*arrays, None, context, wanted, False)[:4]
     # The parameters' gradients stay this rank's share. Every rank sends its sums, whatever it wants itself.
     wants_x, weight, bias, wants_residual = wanted
-    _, dweight, dbias, _, message = planner.backward(*arrays, None, *context, (False, weight, bias, False), True)
+    _, dweight, dbias, _, message = planner.backward(*arrays, None, context, (False, weight, bias, False), True)
     dx, _, _, dresidual, _ = planner.backward(
-        *arrays, exchange(message), *context, (wants_x, None, None, wants_residual), False
+        *arrays, exchange(message), context, (wants_x, None, None, wants_residual), False
     )
     return dx, dweight, dbias, dresidual
 
 
 def is_int8(array: Any) -> bool:
-    return str(getattr(array, "dtype", None)) in ("int8", "torch.int8")
+    return array is not None and str(getattr(array, "dtype", None)) in ("int8", "torch.int8")
 
 
-def host_checked(lengths: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    if lengths is None:
-        return None
-    (channel,) = channel_axes(axes, len(x.shape), is_padded=True)
-    return checked_lengths(lengths, x.shape[3 - channel])
+def checked_lengths(lengths: Any, x: Any, axes: tuple[int, ...]) -> Any:
+    return None if lengths is None else sequences.checked("lengths", lengths, x.shape[time_axis(axes, x.ndim)])

@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from eaves.ops.batch_norm import cpu_channels
 from eaves.ops.batch_norm.cpu_columns import TILE, columns
 from eaves.ops.batch_norm.cpu_lines import APPLY, GATHER, WHOLE, Formula
 from eaves.ops.batch_norm.cpu_planes import planes
 from eaves.ops.batch_norm.problem import STATISTICS, Backward, Forward, Problem, Tallies
+from eaves.runtime.copy import gapless
 from eaves.runtime.dtypes import float64, int64
 from eaves.runtime.plan import Argument, Plan, Tasks
-from eaves.runtime.view import ceil_div, next_power_of_two
+from eaves.runtime.view import View, ceil_div, next_power_of_two
 
 # A channel is one task if it stays in the cache between its passes, and there are enough for the threads.
 _LARGEST_CHANNEL_BYTES = 2 << 20
@@ -20,7 +22,8 @@ _MOST_TASKS = 128
 _FEWEST_ROWS = 64
 _SHORTEST_TASK = 32
 _NARROW_VECTORS = 4
-_SHORTEST_STREAM_BYTES = 1024
+_SHORTEST_PLANE = 128
+_MANY_SAMPLES = 256
 
 Arguments = dict[str, Argument]
 
@@ -68,7 +71,10 @@ def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | No
 
 class _Walk:
     def __init__(self, plan: Plan, problem: Problem, is_coupled: bool) -> None:
-        self._plan, self._channels = plan, problem.channels
+        # With short planes, each column passes for a channel, and `repeat` of them make up a real one.
+        self._repeat = problem.x.shape[2] if _has_short_planes(problem) else 1
+        problem = problem.as_samples() if self._repeat > 1 else problem
+        self._plan, self._channels, self._by_column = plan, problem.channels, cache(self._for_each_column)
         self._folds = _folds(plan, problem)
         problem = problem.folded(self._folds)
         if problem.has_planes:
@@ -85,9 +91,8 @@ class _Walk:
 
         results = [view for name, view in problem.tensors.items() if name in ("out", "dx", "dresidual")]
         is_aligned = problem.x.shape[-1] % plan.lanes == 0 and not (self._has_planes and problem.lengths)
-        is_large = plan.outgrows_cache(sum(view.nbytes for view in results))
-        is_long = middle * math.prod(width) * problem.x.itemsize >= _SHORTEST_STREAM_BYTES
-        streams = is_aligned and is_large and is_long and all(view.has_vectors(plan.lanes) for view in results)
+        is_large = plan.streams(sum(view.nbytes for view in results), middle * math.prod(width) * problem.x.itemsize)
+        streams = is_aligned and is_large and all(view.has_vectors(plan.lanes) for view in results)
         self._formula = Formula(problem.activation, is_coupled, is_aligned, streams)
         fills_bytes = is_aligned and plan.lanes >= 8 and problem.lengths is None
         self.problem = problem if problem.is_backward or fills_bytes else replace(problem, mask=None)
@@ -97,7 +102,13 @@ class _Walk:
         sums = plan.empty((sources, 2 if is_backward else 3, self._channels), float64)
         tallies = Tallies(sums, None if is_backward else plan.empty((sources, 1), int64))
         self.launch(GATHER, tallies, channels)
-        return tallies
+        if self._repeat == 1:
+            return tallies
+        size, counts = self._channels // self._repeat, tallies.counts
+        sums = gapless(plan, sums.reshape((*sums.shape[:2], size, self._repeat)).permute((0, 3, 1, 2)))
+        counts = counts and gapless(plan, _repeated(counts, 1, self._repeat))
+        sources *= self._repeat
+        return Tallies(sums.reshape((sources, *sums.shape[2:])), counts and counts.reshape((sources, 1)))
 
     def launch(self, phase: str, tallies: Tallies | None, channels: Arguments) -> None:
         problem, formula, parts = self.problem, self._formula, 1 if phase == WHOLE else self._parts
@@ -107,6 +118,10 @@ class _Walk:
             # The first pass is the same whatever follows it, and is compiled once.
             problem = Problem({"x": problem.x}, problem.lengths)
             formula = replace(formula, activation=None, streams=False)
+        sums, saved = tallies.sums if tallies else None, channels["saved"]
+        if self._repeat > 1:
+            sums = self._by_column(sums) if sums and phase == APPLY else sums
+            channels = {"saved": saved and self._by_column(saved)}
         self._plan.launch(
             planes if self._has_planes else columns,
             Tasks(self._tiles * parts, problem.nbytes),
@@ -114,12 +129,28 @@ class _Walk:
             **problem.tensors,
             lengths=problem.lengths,
             mask=problem.mask,
-            sums=tallies.sums if tallies else None,
+            sums=sums,
             counts=tallies.counts if tallies else None,
             parts=parts,
             **({} if self._has_planes else {"folds": self._folds}),
             **channels,
         )
+
+    def _for_each_column(self, view: View) -> View:
+        """From a number for each channel, along the last axis."""
+        return gapless(self._plan, _repeated(view, view.ndim, self._repeat)).reshape((*view.shape[:-1], self._channels))
+
+
+def _has_short_planes(problem: Problem) -> bool:
+    """Too short to read well, and in enough samples to pay for a tally of each column."""
+    outer, _, middle, _ = problem.x.shape
+    return problem.has_gapless_planes and middle < _SHORTEST_PLANE and outer >= min(4 * middle, _MANY_SAMPLES)
+
+
+def _repeated(view: View, axis: int, count: int) -> View:
+    """With a new axis, along which each element comes `count` times."""
+    widened = view.unsqueeze(axis)
+    return widened.with_axes((*view.shape[:axis], count, *view.shape[axis:]), widened.strides)
 
 
 def _folds(plan: Plan, problem: Problem) -> int:

@@ -41,8 +41,6 @@ INLINE Tally posted(const Desk desk, int row)
 // How many slots share the merging of `rows` tallies in each column.
 INLINE int mergers_of(const Desk desk, int rows) { return min((rows + FAN_IN - 1) / FAN_IN, desk.slots); }
 
-#define ROLLED _Pragma("unroll 1")
-
 // Set `tally` to this slot's share of `rows` tallies, each given by the expression `of_row`.
 #define MERGE_ROWS(tally, desk, rows, of_row)                                                         \
     {                                                                                                 \

@@ -1,7 +1,6 @@
 """Which GPU kernels serve a problem."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from eaves.ops.batch_norm.gpu_walk import (
     GATHER,
@@ -15,11 +14,12 @@ from eaves.ops.batch_norm.gpu_walk import (
 )
 from eaves.ops.batch_norm.problem import ACTIVATIONS, STATISTICS, Backward, Forward, Problem, Tallies
 from eaves.runtime.dtypes import int32, int64
-from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
+from eaves.runtime.gpu.geometry import kernel_beside, with_strides
+from eaves.runtime.plan import Argument, Grid, Plan
 from eaves.runtime.view import View, ceil_div, contiguous_strides
 
 FORWARD, BACKWARD, POOL, PACK_MASK = (
-    GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name in ("forward", "backward", "pool", "pack_mask")
+    kernel_beside(__file__, name) for name in ("forward", "backward", "pool", "pack_mask")
 )
 
 _GROUP = 256
@@ -58,7 +58,7 @@ def _normalize(plan: Plan, vectors: Vectors, step: Forward, tallies: Tallies | N
 
 
 def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
-    walk = gather_walk(vectorize(problem, _widest(problem)), plan.target)
+    walk = gather_walk(vectorize(problem), plan.target)
     tallies = _tallies(plan, walk)
     assert tallies is not None
     _forward(plan, walk, tallies, _NO_STEP)
@@ -66,7 +66,7 @@ def summarise(plan: Plan, problem: Problem, message: Tallies) -> None:
 
 
 def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | None, message: Tallies | None) -> None:
-    vectors = vectorize(problem, _widest(problem))
+    vectors = vectorize(problem)
     if tallies is None and (step.is_coupled or step.has_parameter_gradients or message):
         walk = whole_walk(vectors, plan.target, needs_order=False) if step.is_coupled else None
         walk = walk or gather_walk(vectors, plan.target)
@@ -86,17 +86,13 @@ def backward(plan: Plan, problem: Problem, step: Backward, tallies: Tallies | No
     _backward(plan, walk, tallies, step)
 
 
-def _widest(problem: Problem) -> int:
-    return min(16 // max(view.itemsize for view in problem.tensors.values()), 8)
-
-
 def _vectorize_forward(plan: Plan, problem: Problem) -> tuple[Vectors, bool]:
     """Also whether the mask takes a launch of its own. A thread, or two that can shuffle, must fill each byte."""
     if problem.mask is not None and problem.x.itemsize < 8:
         vectors = vectorize(problem, 8)
         if vectors.vec == 8 and not vectors.is_ragged:
             return replace(vectors, vec=4) if plan.target.arch and problem.x.itemsize > 2 else vectors, False
-    return vectorize(replace(problem, mask=None), _widest(problem)), problem.mask is not None
+    return vectorize(replace(problem, mask=None)), problem.mask is not None
 
 
 def _is_worth_pooling(walk: Walk, tallies: Tallies) -> bool:
@@ -216,11 +212,9 @@ def _reach(view: View) -> int:
 
 
 def _arguments(walk: Walk, problem: Problem, tallies: Tallies | None, names: tuple[str, ...]) -> dict[str, Argument]:
-    arguments: dict[str, Argument] = {"mask": problem.mask, "mask_strides": contiguous_strides(problem.x.shape)}
-    for name in names:
-        view = problem.tensors.get(name)
-        arguments |= {name: view, f"{name}_strides": view.strides if view else ()}
-    return {**arguments, "lengths": problem.lengths, **walk.arguments(), **_table(tallies, walk.vectors.channels)}
+    tensors = with_strides({name: problem.tensors.get(name) for name in names})
+    others = {"mask": problem.mask, "mask_strides": contiguous_strides(problem.x.shape), "lengths": problem.lengths}
+    return {**tensors, **others, **walk.arguments(), **_table(tallies, walk.vectors.channels)}
 
 
 def _table(tallies: Tallies | None, channels: int) -> dict[str, Argument]:

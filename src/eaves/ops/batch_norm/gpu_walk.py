@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from eaves.ops.batch_norm.problem import Problem
 from eaves.runtime.dtypes import DType, compute_type
+from eaves.runtime.gpu.geometry import VECTOR_WIDTHS, most_lanes
 from eaves.runtime.plan import Grid, Target
 from eaves.runtime.view import ceil_div, next_power_of_two
 
@@ -76,15 +77,14 @@ class Vectors:
         return self.vec * sum(tensors[name].itemsize for name in ("x", "dy") if name in tensors)
 
 
-def vectorize(problem: Problem, widest: int) -> Vectors:
-    outer, groups, middle, lanes = problem.x.shape
+def vectorize(problem: Problem, widest: int | None = None) -> Vectors:
+    widest = widest or most_lanes(problem.tensors.values())
+    _, groups, middle, lanes = problem.x.shape
     repeat = 1
-    is_short = problem.has_planes and 1 < middle < _SHORTEST_PLANE
-    if is_short and problem.is_contiguous and problem.lengths is None:
-        # Planes this short would waste most of each access. A whole sample is one row instead.
-        lanes, repeat = groups, middle
-        problem = problem.viewed((1, 1, outer, groups * middle), lambda _: (0, 0, groups * middle, 1))
-    for vec in (n for n in (8, 4, 2) if n <= widest):
+    if problem.has_gapless_planes and middle < _SHORTEST_PLANE:
+        # Planes this short would waste most of each access.
+        problem, lanes, repeat = problem.as_samples(), groups, middle
+    for vec in (n for n in VECTOR_WIDTHS if 1 < n <= widest):
         if lanes * repeat > 1 or not problem.has_planes:
             width = problem.x.shape[3]
             folded = problem.folded(problem.most_folds(vec // math.gcd(width, vec)))

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import index
 
 from eaves.runtime import checks
-from eaves.runtime.copy import copy, copy_of
+from eaves.runtime.copy import copy, copy_of, gapless
 from eaves.runtime.plan import Plan
 from eaves.runtime.view import Shape, View, memory_order, merge_axes
 
@@ -25,6 +25,11 @@ def channel_axes(axes: Sequence[int], ndim: int, is_padded: bool) -> tuple[int, 
             f"lengths needs x as (N, C, T) or (N, T, C), not with {ndim} dimensions and channel_axis={tuple(axes)}"
         )
     return counted
+
+
+def time_axis(axes: Sequence[int], ndim: int) -> int:
+    """The axis that `lengths` count along."""
+    return 3 - channel_axes(axes, ndim, is_padded=True)[0]
 
 
 def canonical_axes(shape: Shape, strides: Shape, axes: Shape, is_padded: bool) -> list[list[int]]:
@@ -88,7 +93,7 @@ class Layout:
         if view is None:
             return None
         check_parameter(name, view.shape, self.parameter_shape)
-        flat = view if view.is_contiguous else copy_of(self.plan, view, range(view.ndim))
+        flat = gapless(self.plan, view)
         if is_written and flat is not view:
             self._staged.append((view, flat))
         return flat.reshape((self.channels,))

@@ -7,29 +7,18 @@ import torch
 from torch import Tensor
 
 from eaves.ops.batch_norm import calls, plain, planner
-from eaves.ops.batch_norm.calls import Context, Exchange, Options
-from eaves.ops.batch_norm.layout import check_parameter
+from eaves.ops.batch_norm.calls import Arrays, Exchange, Kept
+from eaves.ops.batch_norm.layout import check_parameter, time_axis
+from eaves.ops.batch_norm.planner import Context, Form, Options, Wanted
 from eaves.ops.batch_norm.problem import COUNT, MEAN, STATISTICS, VARIANCE
-from eaves.runtime import autograd, checks
+from eaves.runtime import checks, pytorch
 from eaves.runtime.arrays.tensor import NUMPY_TYPES, TORCH_TYPES
-from eaves.runtime.autograd import Operator
+from eaves.runtime.pytorch import Operator
 
 
-def forward(
-    x: Tensor,
-    out: Any,
-    residual: Any,
-    lengths: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    batches: Any,
-    options: Options,
-    saves: bool,
-    exchange: Exchange | None,
-) -> tuple[Any, Any, Any]:
+def forward(arrays: Arrays, options: Options, saves: bool, exchange: Exchange | None) -> tuple[Any, Any, Any]:
     """As `calls.forward`."""
+    x, out, residual, lengths, weight, bias, mean, var, batches = arrays
     axes, activation, training, momentum, eps = options
     checks.shape("out", out, x.shape)
     checks.dtype("out", out, x.dtype)
@@ -48,13 +37,13 @@ def forward(
                 check_parameter(name, running.shape, channels.shape)
 
     given = (None, None) if training or mean is None else (mean.detach(), var.detach())
-    arrays = x, weight, bias, residual, given[0], given[1], lengths
-    arguments = *arrays, channels.axes, activation, eps
-    tensors = [tensor for tensor in arrays if tensor is not None]
-    if exchange is not None or autograd.route(*tensors) == autograd.PLAIN:
-        y, statistics, mask = plain.forward(*arguments, saves, exchange)
+    tensors = x, weight, bias, residual, given[0], given[1], lengths
+    if exchange is not None or pytorch.route(*tensors) == pytorch.PLAIN:
+        y, statistics, mask = plain.forward(*tensors, channels.axes, activation, eps, saves, exchange)
     else:
-        y, statistics, mask = FORWARD(*arguments, saves or autograd.is_recording(tensors))
+        y, statistics, mask = FORWARD.call(
+            tensors, (channels.axes, activation, eps, saves or pytorch.is_recording(tensors))
+        )
     if training:
         _track(statistics.detach(), mean, var, batches, momentum)
     if out is not None:
@@ -63,27 +52,29 @@ def forward(
 
 
 def backward(
-    arrays: tuple[Any, ...], weight: Any, bias: Any, context: Context, wanted: planner.Wanted, exchange: Exchange | None
+    arrays: Kept, weight: Any, bias: Any, context: Context, wanted: Wanted, exchange: Exchange | None
 ) -> list[Tensor | None]:
     """As `calls.backward`. The gradients are differentiable in `weight` and `bias` too, where those are given."""
     shape, strides, axes, activation, uses_batch = context
     x, dy, statistics, mask, residual, lengths = arrays
     checks.shape("x", x, shape)
-    wants = [wanted[0], wanted[1] is not None, wanted[2] is not None, wanted[3]]
+    wants = wanted[0], wanted[1] is not None, wanted[2] is not None, wanted[3]
     tensors = x, dy, statistics, mask, residual, lengths_tensor(lengths, x, axes), weight, bias
-    arguments = *tensors, strides, axes, activation, uses_batch, wants
-    results = BACKWARD(*arguments) if exchange is None else plain.backward(*arguments, exchange)
+    options = strides, axes, activation, uses_batch, wants
+    results = BACKWARD.call(tensors, options) if exchange is None else plain.backward(*tensors, *options, exchange)
     gradients = [result if is_wanted else None for result, is_wanted in zip(results, wants, strict=True)]
-    for index, form in ((1, wanted[1]), (2, wanted[2])):
-        if form:
-            gradients[index] = results[index].reshape(form[0]).to(TORCH_TYPES[form[1]])
+    for index, owner in ((1, wanted[1]), (2, wanted[2])):
+        if owner:
+            gradients[index] = results[index].reshape(owner[0]).to(TORCH_TYPES[owner[1]])
     return gradients
 
 
 def lengths_tensor(lengths: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
-    if lengths is None or isinstance(lengths, Tensor):
-        return lengths
-    return torch.as_tensor(lengths if torch.compiler.is_compiling() else calls.host_checked(lengths, x, axes))
+    return None if lengths is None else pytorch.bounds("lengths", lengths, x, time_axis(axes, x.ndim))
+
+
+def form(parameter: Tensor | None) -> Form | None:
+    return None if parameter is None else (parameter.shape, NUMPY_TYPES[parameter.dtype])
 
 
 def _track(statistics: Tensor, mean: Any, var: Any, batches: Any, momentum: float | None) -> None:
@@ -95,68 +86,53 @@ def _track(statistics: Tensor, mean: Any, var: Any, batches: Any, momentum: floa
         share = batches.to(statistics.dtype).reciprocal() if momentum is None else momentum
         count = statistics[COUNT]
         for running, new, fewest in ((mean, statistics[MEAN], 1), (var, statistics[VARIANCE] * count / (count - 1), 2)):
-            old = running.flatten().to(autograd.compute_type(running.dtype, new.dtype))
+            old = running.flatten().to(pytorch.compute_type(running.dtype, new.dtype))
             running.copy_(torch.where(count >= fewest, (1 - share) * old + share * new, old).reshape(running.shape))
 
 
-def _run_forward(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    residual: Any,
-    mean: Any,
-    var: Any,
-    lengths: Any,
-    axes: Sequence[int],
-    activation: str | None,
-    eps: float,
-    saves: bool,
-) -> tuple[Tensor, ...]:
+def _arrange_forward(*arguments: Any) -> tuple[Any, ...]:
+    x, weight, bias, residual, mean, var, lengths, axes, activation, eps, saves = arguments
     options = tuple(axes), activation, False, 0.0, eps
-    lengths = calls.host_checked(lengths, x, options[0])
-    keeps = saves or mean is None
-    y, statistics, mask = calls.forward(x, None, residual, lengths, weight, bias, mean, var, None, options, keeps, None)
+    lengths = calls.checked_lengths(lengths, x, options[0])
+    return x, None, residual, lengths, weight, bias, mean, var, None, None, options, saves or mean is None
+
+
+def _finish_forward(results: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
+    y, statistics, mask = results
     return y, x.new_empty(0) if statistics is None else statistics, _no_mask(x) if mask is None else mask
 
 
-def _fake_forward(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    residual: Any,
-    mean: Any,
-    var: Any,
-    lengths: Any,
-    axes: Sequence[int],
-    activation: str | None,
-    eps: float,
-    saves: bool,
-) -> tuple[Tensor, ...]:
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, weight, bias, residual, mean, var, lengths, axes, activation, _, saves = arguments
     channels = plain.Channels(x, axes, lengths)
     channels.check(weight, bias, residual, mean, var)
     if mean is not None and not saves:
-        return autograd.fake_like(x), x.new_empty(0), _no_mask(x)
-    statistics = x.new_empty((STATISTICS, channels.size), dtype=autograd.compute_type(x.dtype))
+        return pytorch.fake_like(x), x.new_empty(0), _no_mask(x)
+    statistics = x.new_empty((STATISTICS, channels.size), dtype=pytorch.compute_type(x.dtype))
     mask_bytes = (x.numel() + 7) // 8 if planner.keeps_mask(activation, residual is not None) else 0
-    return autograd.fake_like(x), statistics, x.new_empty(mask_bytes, dtype=torch.uint8)
+    return pytorch.fake_like(x), statistics, x.new_empty(mask_bytes, dtype=torch.uint8)
 
 
 def _no_mask(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.uint8)
 
 
-def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _arrange_backward(*arguments: Any) -> tuple[Any, ...]:
     x, dy, statistics, mask, residual, lengths, _, _, strides, axes, activation, uses_batch, wants = arguments
-    arrays = x, dy, statistics, mask, residual, calls.host_checked(lengths, x, tuple(axes))
+    lengths = calls.checked_lengths(lengths, x, tuple(axes))
     context = x.shape, tuple(strides), tuple(axes), activation, uses_batch
     wanted = wants[0], () if wants[1] else None, () if wants[2] else None, wants[3]
-    return tuple(x.new_empty(0) if each is None else each for each in calls.backward(arrays, context, wanted, None))
+    return x, dy, statistics, mask, residual, lengths, None, context, wanted, False
+
+
+def _finish_backward(gradients: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(0) if gradient is None else gradient for gradient in gradients[:4])
 
 
 def _fake_backward(x: Tensor, dy: Tensor, statistics: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     checks.shape("dy", dy, x.shape)
     flat = statistics.shape[1:]
-    results = autograd.fake_like(x), statistics.new_empty(flat), statistics.new_empty(flat), autograd.fake_like(x)
+    results = pytorch.fake_like(x), statistics.new_empty(flat), statistics.new_empty(flat), pytorch.fake_like(x)
     return tuple(result if wants else x.new_empty(0) for result, wants in zip(results, rest[-1], strict=True))
 
 
@@ -166,9 +142,9 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.mark_non_differentiable(statistics, mask)
     ctx.set_materialize_grads(False)
     ctx.context = x.shape, x.stride(), tuple(axes), activation, mean is None
-    ctx.forms = [None if each is None else (each.shape, NUMPY_TYPES[each.dtype]) for each in (weight, bias)]
+    ctx.forms = form(weight), form(bias)
     mask = mask if planner.keeps_mask(activation, residual is not None) else None
-    if activation in (None, "relu"):
+    if not planner.keeps_addends(activation):
         residual = bias = None
     ctx.save_for_backward(x, statistics, mask, residual, lengths, weight, bias)
 
@@ -185,7 +161,9 @@ def _gradient(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]
 FORWARD = Operator(
     "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? var, Tensor? lengths, "
     "int[] axes, str? activation, float eps, bool saves) -> (Tensor, Tensor, Tensor)",
-    run=_run_forward,
+    planner=planner.forward(training=False),
+    arrange=_arrange_forward,
+    finish=_finish_forward,
     fake=_fake_forward,
     plain=plain.forward,
     setup=_setup,
@@ -195,7 +173,9 @@ BACKWARD = Operator(
     "batch_norm_backward(Tensor x, Tensor dy, Tensor statistics, Tensor? mask, Tensor? residual, Tensor? lengths, "
     "Tensor? weight, Tensor? bias, SymInt[] strides, int[] axes, str? activation, bool uses_batch, bool[] wants) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    run=_run_backward,
+    planner=planner.backward,
+    arrange=_arrange_backward,
+    finish=_finish_backward,
     fake=_fake_backward,
     plain=plain.backward,
 )

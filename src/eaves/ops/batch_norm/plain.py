@@ -13,7 +13,7 @@ from eaves.ops.batch_norm.layout import canonical_order, channel_axes, check_par
 from eaves.ops.batch_norm.planner import keeps_mask
 from eaves.ops.batch_norm.problem import BIAS, INVERSE_DEVIATION, MEAN, VARIANCE, WEIGHT
 from eaves.runtime import checks
-from eaves.runtime.autograd import compute_type
+from eaves.runtime.pytorch import compute_type
 
 
 class Channels:

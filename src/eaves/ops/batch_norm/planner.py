@@ -4,12 +4,18 @@ from typing import Any
 
 from eaves.ops.batch_norm.layout import Layout
 from eaves.ops.batch_norm.problem import STATISTICS, Backward, Forward, Problem, Tallies
-from eaves.runtime import checks
-from eaves.runtime.copy import copy_of, fill
-from eaves.runtime.dtypes import float64, int8, int32, int64, uint8
+from eaves.runtime import checks, sequences
+from eaves.runtime.copy import copy_of, fill, gapless
+from eaves.runtime.dtypes import float64, int8, int64, uint8
 from eaves.runtime.plan import Plan
-from eaves.runtime.program import planned
+from eaves.runtime.program import Planned, planned
 from eaves.runtime.view import Shape, View, ceil_div
+
+Options = tuple[tuple[int, ...], str | None, bool, float | None, float]
+"""Channel axes, activation, training, momentum and eps."""
+
+Context = tuple[Any, Any, tuple[int, ...], str | None, bool]
+"""Forward's shape and strides of x, channel axes and activation, and whether the statistics were the batch's own."""
 
 Form = tuple[Any, ...]
 """The shape and type of a parameter, and so of its gradient. Empty for a flat gradient in the compute type."""
@@ -23,8 +29,9 @@ def keeps_mask(activation: str | None, has_residual: bool) -> bool:
     return activation == "relu" and has_residual
 
 
-def keeps_residual(activation: str | None, has_residual: bool) -> bool:
-    return has_residual and activation not in (None, "relu")
+def keeps_addends(activation: str | None) -> bool:
+    """Whether backward works out the whole sum again, from the bias and the residual."""
+    return activation not in (None, "relu")
 
 
 def refuse_single_value(shape: Shape, size: int, channels: int) -> None:
@@ -40,22 +47,18 @@ def _forward(
     lengths: View | None,
     weight: View | None,
     bias: View | None,
-    given_mean: View | None,
-    given_var: View | None,
     running_mean: View | None,
     running_var: View | None,
     batches_tracked: View | None,
     messages: View | None,
     /,
-    axes: Shape,
-    activation: str | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
+    options: Options,
     saves: bool,
 ) -> tuple[View | None, ...]:
     """Returns y and, with `saves`, the statistics and ReLU's mask. `messages` stand in for a pass over x."""
+    axes, activation, training, momentum, eps = options
     layout = _layout(plan, x, x.strides, axes, lengths)
+    lengths = sequences.for_kernels(plan, "lengths", lengths)
     for name, view in (("residual", residual), ("out", out)):
         checks.shape(name, view, x.shape)
         checks.dtype(name, view, x.dtype)
@@ -72,9 +75,9 @@ def _forward(
     step = Forward(
         layout.parameter("weight", weight),
         layout.parameter("bias", bias),
-        layout.parameter("running_mean", given_mean or running_mean, is_written=training),
-        layout.parameter("running_var", given_var or running_var, is_written=training),
-        given_mean is None,
+        layout.parameter("running_mean", running_mean, is_written=training),
+        layout.parameter("running_var", running_var, is_written=training),
+        training or running_mean is None,
         saved,
         batches_tracked,
         momentum,
@@ -84,27 +87,32 @@ def _forward(
         tensors = {"x": layout.read(x), "out": layout.write(y, contiguous=has_mask)}
         tensors |= {"residual": layout.read(residual)} if residual else {}
         tallies = messages and Tallies.in_messages(messages, layout.channels)
-        plan.back_end(__package__).forward(
-            plan, Problem(tensors, _lengths(plan, lengths), activation, mask), step, tallies
-        )
+        plan.back_end(__package__).forward(plan, Problem(tensors, lengths, activation, mask), step, tallies)
         layout.finish()
     return y, saved, mask
 
 
-_WRITES = ["out", "running_mean", "running_var", "batches_tracked"]
 _IN_PLACE = [("out", "x"), ("out", "residual")]
-forward = planned(writes=_WRITES, integers=["lengths", "batches_tracked"], in_place=_IN_PLACE)(_forward)
-quantized = planned(writes=_WRITES, integers=["lengths", "x", "out", "residual"], in_place=_IN_PLACE)(_forward)
+_TRACKED = ["running_mean", "running_var", "batches_tracked"]
+_training = planned(writes=["out", *_TRACKED], integers=["lengths", "batches_tracked"], in_place=_IN_PLACE)(_forward)
+_inference = planned(writes=["out"], integers=["lengths"], in_place=_IN_PLACE)(_forward)
+_quantized = planned(writes=["out"], integers=["lengths", "x", "out", "residual"], in_place=_IN_PLACE)(_forward)
+
+
+def forward(training: bool, is_quantized: bool = False) -> Planned:
+    """One planner, whose arrays play different roles."""
+    return _quantized if is_quantized else _training if training else _inference
 
 
 @planned(integers=["lengths"])
 def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View:
     """The first pass of forward alone, as a message to the other ranks."""
     layout = _layout(plan, x, x.strides, axes, lengths)
+    lengths = sequences.for_kernels(plan, "lengths", lengths)
     message = plan.empty((Tallies.message_size(layout.channels, plan.real.itemsize),), plan.real)
     if layout.channels:
         tallies = Tallies.in_messages(message.unsqueeze(0), layout.channels)
-        plan.back_end(__package__).summarise(plan, Problem({"x": layout.read(x)}, _lengths(plan, lengths)), tallies)
+        plan.back_end(__package__).summarise(plan, Problem({"x": layout.read(x)}, lengths), tallies)
     return message
 
 
@@ -119,21 +127,16 @@ def backward(
     lengths: View | None,
     messages: View | None,
     /,
-    shape: Shape,
-    strides: Shape,
-    axes: Shape,
-    activation: str | None,
-    uses_batch: bool,
+    context: Context,
     wanted: Wanted,
     summarises: bool,
 ) -> tuple[View | None, ...]:
-    """Returns dx, dweight, dbias, dresidual and, if it `summarises`, this rank's message for a second call.
-
-    `shape` and `strides` are those that x had in forward.
-    """
+    """Returns dx, dweight, dbias, dresidual and, if it `summarises`, this rank's message for a second call."""
+    shape, strides, axes, activation, uses_batch = context
     checks.shape("x", x, shape)
     checks.shape("dy", dy, shape)
     layout = _layout(plan, x, strides, axes, lengths)
+    lengths = sequences.for_kernels(plan, "lengths", lengths)
     if saved.dtype != plan.real:
         raise TypeError(f"x must have the dtype that it had in forward, not {x.dtype}")
     checks.dtype("residual", residual, x.dtype)
@@ -149,9 +152,9 @@ def backward(
     elif any(results):
         tensors = {name: layout.read(view) for name, view in (("x", x), ("dy", dy), ("residual", residual)) if view}
         tensors |= {name: layout.write(view) for name, view in (("dx", dx), ("dresidual", dresidual)) if view}
-        problem = Problem(tensors, _lengths(plan, lengths), activation, mask and _gapless(plan, mask))
+        problem = Problem(tensors, lengths, activation, mask and gapless(plan, mask))
         flat = [view and view.reshape((layout.channels,)) for view in (dweight, dbias)]
-        step = Backward(_gapless(plan, saved), flat[0], flat[1], uses_batch and wants_x)
+        step = Backward(gapless(plan, saved), flat[0], flat[1], uses_batch and wants_x)
         tallies = messages and Tallies(messages.reshape((messages.shape[0], 2, layout.channels)))
         plan.back_end(__package__).backward(plan, problem, step, tallies, message and Tallies(message))
         layout.finish()
@@ -168,18 +171,8 @@ def _layout(plan: Plan, x: View, strides: Shape, axes: Shape, lengths: View | No
         raise TypeError(f"x must have dtype int8 beside an int8 out, not {x.dtype}")
     layout = Layout(plan, x.shape, strides, axes, lengths is not None)
     checks.shape("lengths", lengths, x.shape[:1])
-    if lengths is not None and lengths.dtype not in (int32, int64):
-        raise TypeError(f"lengths must have dtype int32 or int64, not {lengths.dtype}")
     plan.compute_in(x.dtype)
     return layout
-
-
-def _lengths(plan: Plan, lengths: View | None) -> View | None:
-    return lengths and _gapless(plan, lengths)
-
-
-def _gapless(plan: Plan, view: View) -> View:
-    return view if view.is_contiguous else copy_of(plan, view, range(view.ndim))
 
 
 def _gradient(plan: Plan, form: Form | None, channels: int) -> View | None:

@@ -54,6 +54,15 @@ class Problem:
     def nbytes(self) -> int:
         return sum(view.nbytes for view in self.tensors.values())
 
+    @property
+    def has_gapless_planes(self) -> bool:
+        return self.has_planes and self.x.shape[2] > 1 and self.is_contiguous and self.lengths is None
+
+    def as_samples(self) -> "Problem":
+        """Gapless planes with each whole sample as one row, in which a channel has a run of columns."""
+        outer, groups, middle, _ = self.x.shape
+        return self.viewed((1, 1, outer, groups * middle), lambda _: (0, 0, groups * middle, 1))
+
     def most_folds(self, wanted: int) -> int:
         """How many rows, up to a power of two, can be laid side by side as one: see `folded`."""
         _, _, middle, lanes = self.x.shape

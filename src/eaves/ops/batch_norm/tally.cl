@@ -3,8 +3,6 @@
 // The rows of the saved statistics.
 enum { MEAN, VARIANCE, INVERSE_DEVIATION, WEIGHT, BIAS, COUNT };
 
-#define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
-
 // 64-bit arithmetic would be a third of all instructions, so only what needs it gets it.
 #if WIDE_INDICES
 typedef i64 Index;

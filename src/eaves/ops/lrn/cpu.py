@@ -12,7 +12,6 @@ from eaves.runtime.view import ceil_div, contiguous_strides, merge_axes
 
 # A box's sides along the window's outer axes, by how many of those there are.
 _SIDES = ((), (64,), (64, 12), (32, 4, 4))
-_SHORTEST_STREAM_BYTES = 1024
 _ARITHMETIC = 2
 """A window and a power take about as long as moving this many times their bytes."""
 
@@ -46,14 +45,13 @@ def _tiles(plan: Plan, problem: Problem, outer: int) -> bool:
     problem = problem.with_views(dict(zip(problem.views, merged, strict=True)).__getitem__)
     piece = _whole(_even_share(problem.shape[-1], longest) + plan.lanes - 1, plan.lanes)
     box = (*(sides.get(axis, 1) for axis in range(outer)), piece)
-    is_large = plan.outgrows_cache(problem.out.nbytes)
     plan.launch(
         kernels.tiles,
         Tasks(math.prod(map(ceil_div, problem.shape, box)), _ARITHMETIC * sum(view.nbytes for view in merged)),
         {
             "window": replace(window, axes=axes),
             "quarters": problem.formula.quarters,
-            "streams": is_large and piece * problem.out.itemsize >= _SHORTEST_STREAM_BYTES,
+            "streams": plan.streams(problem.out.nbytes, piece * problem.out.itemsize),
         },
         **problem.named,
         box=box,

@@ -3,23 +3,22 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from eaves.ops.lrn.passes import RESULT, Pass, passes
 from eaves.ops.lrn.problem import ANY_BETA, Problem
+from eaves.runtime.gpu.geometry import REGISTERS, WARP, kernel_beside, most_lanes, widest_vector, with_strides
 from eaves.runtime.gpu.source import MOST_DIMS
-from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
-from eaves.runtime.view import View, ceil_div
+from eaves.runtime.plan import Grid, Plan
+from eaves.runtime.view import ceil_div
 
-TILES, SWEEP = (GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name in ("tiles", "sweep"))
+TILES, SWEEP = (kernel_beside(__file__, name) for name in ("tiles", "sweep"))
 
 _GROUP = 256
-_WARP = 32
 _SECTOR_BYTES = 32
 _VALUES = 16
 """How many float32 results a thread makes, as a rule."""
-_SCHEDULER_REGISTERS = 16384
+_SCHEDULER_REGISTERS = REGISTERS // 4
 _MOST_RESIDENT = 16
 _STATIC_SHARED_BYTES = 47 << 10
 _SHORTEST_ROW = 16
@@ -69,7 +68,7 @@ def _tiles(plan: Plan, problem: Problem) -> bool:
     if walked not in window.axes:
         sides[walked] = sides[walked]._replace(step=sides[walked].seats * holding.rows)
     tiles, seats, steps, margins = zip(*sides, strict=True)
-    threads = _WARP * ceil_div(math.prod(seats), _WARP) if target.arch else holding.threads
+    threads = WARP * ceil_div(math.prod(seats), WARP) if target.arch else holding.threads
     plan.launch(
         TILES,
         Grid(math.prod(tiles), threads, resident=_resident(threads, holding.registers)),
@@ -85,7 +84,8 @@ def _tiles(plan: Plan, problem: Problem) -> bool:
             "ROWS": holding.rows,
             "VEC": holding.vec,
         },
-        **_arguments(problem, problem.named),
+        **with_strides(problem.named),
+        **problem.formula.scalars,
         shape=shape,
         tile_counts=tiles,
         tile_inverses=tuple(map(_inverse, tiles)),
@@ -121,8 +121,7 @@ def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
     widest = values // min(2 * halo or 1, length) or 1
     if exchanges == 1 and halo > 2 and not (slides_along_lanes or is_backward):
         values, widest = 2 * values, 2  # Channels-last planes: the group's narrow slice needs whole sectors.
-    widest = min(widest, 16 // max(problem.x.itemsize, problem.out.itemsize))
-    vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in problem.views))
+    vec = widest_vector(problem.views, min(widest, most_lanes([problem.x, problem.out])))
     rows = min(values // vec, _VALUES) if length > 1 else 1
     if not exchanges and 0 < halo <= 4 and (is_backward or problem.x.itemsize == 2):
         rows += rows // 2
@@ -130,7 +129,7 @@ def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
         rows = 2 * ceil_div(length, 2 * ceil_div(length, rows))
 
     # Small groups overlap one another's phases best. Large ones lose less to margins and to part-used sectors.
-    has_short_lines = exchanges == 1 and slides_along_lanes and _WARP <= problem.shape[-1] <= 2 * _WARP * vec
+    has_short_lines = exchanges == 1 and slides_along_lanes and WARP <= problem.shape[-1] <= 2 * WARP * vec
     is_small = has_short_lines or (is_backward and not exchanges)
     threads = min(_GROUP * 2 if exchanges > 1 else _GROUP // 2 if is_small else _GROUP, plan.target.max_threads)
     room = min(plan.target.shared_bytes, _STATIC_SHARED_BYTES) // plan.real.itemsize
@@ -186,8 +185,8 @@ def _side(extent: int, halo: tuple[int, int], most_seats: int) -> Side | None:
 
 def _resident(threads: int, registers: int) -> int:
     """How many groups fit on a multiprocessor. Each of its four schedulers has its own registers, for whole warps."""
-    warps = 4 * (_SCHEDULER_REGISTERS // (_WARP * 8 * ceil_div(registers, 8)))
-    return max(min(warps * _WARP // threads, _MOST_RESIDENT), 1)
+    warps = 4 * (_SCHEDULER_REGISTERS // (WARP * 8 * ceil_div(registers, 8)))
+    return max(min(warps * WARP // threads, _MOST_RESIDENT), 1)
 
 
 def _inverse(divisor: int) -> int:
@@ -213,14 +212,10 @@ def _sweep(plan: Plan, problem: Problem, each: Pass) -> None:
             "AXIS": each.axis,
             "RUN": run,
         },
-        **_arguments(problem, each.named),
+        **with_strides(each.named),
+        **problem.formula.scalars,
         runs=tuple(runs),
         length=length,
         before=each.window.before,
         after=each.window.after,
     )
-
-
-def _arguments(problem: Problem, views: dict[str, View | None]) -> dict[str, Argument]:
-    strides = {f"{name}_strides": view.strides if view else () for name, view in views.items()}
-    return {**views, **strides, **problem.formula.scalars}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from eaves.ops.lrn.problem import Formula, Window, interpret
 from eaves.runtime import checks
-from eaves.runtime.autograd import compute_type
+from eaves.runtime.pytorch import compute_type
 
 
 def forward(x: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from itertools import accumulate, groupby
 
-from eaves.ops.lrn import gpu
 from eaves.ops.lrn.problem import Options, Problem, interpret
 from eaves.runtime import checks
 from eaves.runtime.copy import copy, copy_of
@@ -55,12 +54,8 @@ def _solve(plan: Plan, problem: Problem) -> None:
     merged = canonical(problem)
     if merged.x.ndim > MOST_DIMS:
         _solve_on_copies(plan, problem)
-    elif plan.on_cpu:
-        from eaves.ops.lrn import cpu
-
-        cpu.solve(plan, merged)
     else:
-        gpu.solve(plan, merged)
+        plan.back_end(__package__).solve(plan, merged)
 
 
 def _solve_on_copies(plan: Plan, problem: Problem) -> None:

@@ -47,7 +47,7 @@ KERNEL sweep(GLOBAL const source_t *RESTRICT source, GLOBAL const x_t *RESTRICT 
     UNROLL for (int i = RUN - 2; i >= 0; i--) sums[i] = sums[i + 1] + term_at(source, step, first + i - before, length);
     UNROLL for (int i = 1; i < RUN; i++) sums[i] += right += term_at(source, step, first + i + after, length);
 
-    UNROLL for (int i = 0; i < RUN; i++) {
+    EACH(i, RUN) {
         position.at[AXIS] = first + i;
         if (first + i >= length) break;
         const real value = STAGE == SUMS ? 0 : load(AT(x)), scale = scale_of(formula, sums[i]);

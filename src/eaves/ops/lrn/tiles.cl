@@ -17,7 +17,6 @@
 #define LOADED_ABOVE (SCALED_ABOVE + UP)
 #define LOADED_ROWS (SCALED_ROWS + UP + DOWN)
 
-#define EACH_ROW(row, count) UNROLL for (int row = 0; row < (count); row++)
 #define CELL(row, lane) (((row) * VEC + (lane)) * GROUP)
 
 typedef struct {
@@ -54,7 +53,7 @@ INLINE Place place_of(const Dims shape, const Dims tiles, const Dims tile_invers
     }
     // Threads that the box has no seat for have no neighbours either.
     const bool is_seated = place.seat[0] < place.seats[0];
-    UNROLL for (int axis = 0; axis < AXES; axis++) place.seats[axis] = is_seated ? place.seats[axis] : 0;
+    EACH(axis, AXES) place.seats[axis] = is_seated ? place.seats[axis] : 0;
     is_inside &= is_seated;
 
     // Without a window to keep their rows together, threads take rows in turn, so that their loads are contiguous.
@@ -94,7 +93,7 @@ INLINE real window_sum(const real *terms, const int first)
 {
     const int split = (first + SIZE - 1) / SIZE * SIZE;
     real left = -0.0f, right = -0.0f;
-    UNROLL for (int i = 0; i < SIZE; i++) {
+    EACH(i, SIZE) {
         if (split - 1 - i >= first) left += terms[split - 1 - i];
         if (split + i < first + SIZE) right += terms[split + i];
     }
@@ -105,8 +104,8 @@ INLINE void sum_down_rows(Vec *rows, const int count)
 {
     EACH_LANE(lane) {
         real column[LOADED_ROWS];
-        EACH_ROW(row, count + SIZE - 1) column[row] = rows[row].at[lane];
-        EACH_ROW(row, count) rows[row].at[lane] = window_sum(column, row);
+        EACH(row, count + SIZE - 1) column[row] = rows[row].at[lane];
+        EACH(row, count) rows[row].at[lane] = window_sum(column, row);
     }
 }
 
@@ -128,13 +127,13 @@ INLINE void sum_over_threads(Vec *rows, const int count, const int before, const
 {
     const int after = SIZE - 1 - before;
     sync_group();
-    EACH_ROW(row, count) EACH_LANE(lane)
+    EACH(row, count) EACH_LANE(lane)
         if (!along_lanes || lane < after || lane >= VEC - before) cells[CELL(row, lane)] = rows[row].at[lane];
     sync_group();
-    EACH_ROW(row, count) {
+    EACH(row, count) {
         if (along_lanes) {
             real line[VEC + SIZE - 1];
-            UNROLL for (int i = 0; i < VEC + SIZE - 1; i++) {
+            EACH(i, VEC + SIZE - 1) {
                 const int lane = (i - before) & (VEC - 1), away = (i - before - lane) / VEC;
                 if (away == 0) line[i] = rows[row].at[lane];
                 else line[i] = plus_cell(-0.0f, cells + CELL(row, lane), away, (uint)(seat + away) < seats);
@@ -176,13 +175,13 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
 
     Raw raw_xs[LOADED_ROWS] = {{{0}}}, raw_dys[SCALED_ROWS] = {{{0}}};
     SEEK(x, -LOADED_ABOVE);
-    EACH_ROW(row, LOADED_ROWS) {
+    EACH(row, LOADED_ROWS) {
         if (has_row(place, row - LOADED_ABOVE)) raw_xs[row] = fetch(x);
         NEXT_ROW(x);
     }
     if (BACKWARD) {
         SEEK(dy, -SCALED_ABOVE);
-        EACH_ROW(row, SCALED_ROWS) {
+        EACH(row, SCALED_ROWS) {
             if (has_row(place, row - SCALED_ABOVE)) raw_dys[row] = fetch(dy);
             NEXT_ROW(dy);
         }
@@ -194,14 +193,14 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
 #endif
 
     Vec xs[LOADED_ROWS], sums[LOADED_ROWS], directs[SCALED_ROWS];
-    EACH_ROW(row, LOADED_ROWS) {
+    EACH(row, LOADED_ROWS) {
         xs[row] = unpack(x, raw_xs[row]);
         EACH_LANE(lane) sums[row].at[lane] = xs[row].at[lane] * xs[row].at[lane];
     }
     sum_windows(sums, SCALED_ROWS, BEFORE, place, cells);
 
     if (BACKWARD) {
-        EACH_ROW(row, SCALED_ROWS) {
+        EACH(row, SCALED_ROWS) {
             directs[row] = unpack(dy, raw_dys[row]);
             EACH_LANE(lane) {
                 // Outside the array x and dy are zero, and so is the term, unless the scale there is zero or NaN.
@@ -216,7 +215,7 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
 
     SEEK(out, 0);
     if (KEEPS_SCALE) SEEK(scale, 0);
-    EACH_ROW(row, ROWS) {
+    EACH(row, ROWS) {
         Vec results, scales;
         EACH_LANE(lane) {
             const real value = xs[LOADED_ABOVE + row].at[lane], sum = sums[row].at[lane];

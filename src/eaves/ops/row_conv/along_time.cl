@@ -105,7 +105,7 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
 
     EACH_SEGMENT(segment, team.walk) {
         const Track signal = track_of(x, segment, team.channel), result = track_of(out, segment, team.channel);
-        ONE_BY_ONE for (int start = first_run(segment, 0); start < segment.rows; start += ITEMS * SPAN) {
+        ROLLED for (int start = first_run(segment, 0); start < segment.rows; start += ITEMS * SPAN) {
             Raw xs[ITEMS][WINDOW_VECTORS(LOOKBACK, LOOKAHEAD)];
             EACH(item, ITEMS) fetch_window(xs[item], LOOKBACK, LOOKAHEAD, signal, segment, start + item * SPAN);
             EACH(item, ITEMS) {
@@ -149,7 +149,7 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
         const Track result = track_of(dx, segment, channel);
         const int low = STATE && dstate && segment.opens ? -LOOKBACK : 0;
         if (low == segment.rows) continue;
-        ONE_BY_ONE for (int start = first_run(segment, low); start < segment.rows; start += ITEMS * SPAN) {
+        ROLLED for (int start = first_run(segment, low); start < segment.rows; start += ITEMS * SPAN) {
             Raw dys[ITEMS][WINDOW_VECTORS(LOOKAHEAD, LOOKBACK)], xs[ITEMS][WINDOW_VECTORS(TAPS - 1, TAPS - 1)];
             EACH(item, ITEMS) {
                 fetch_window(dys[item], LOOKAHEAD, LOOKBACK, gradient, segment, start + item * SPAN);

@@ -3,12 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from eaves.ops.row_conv import planner
 from eaves.runtime import checks
-from eaves.runtime.arrays import HOST, is_tensor, kinds
-from eaves.runtime.sequences import checked_lengths, checked_starts
+from eaves.runtime.arrays import as_array, is_tensor
 
 
 class RowConvGradients(NamedTuple):
@@ -40,14 +37,13 @@ def row_conv(
     call of a causal filter. With `out`, the result is `out = y + accumulate * out`.
     """
     lookback, silu = filter_options(weight, lookback, activation)
-    accumulate = checks.accumulate(accumulate, out)
+    accumulate, return_state = checks.accumulate(accumulate, out), bool(return_state)
+    inputs = _inputs(x, weight, bias, state, starts, lengths)
     if is_tensor(x):
         import eaves.ops.row_conv.autograd as autograd
 
-        return autograd.forward(x, weight, bias, state, starts, lengths, out, lookback, silu, accumulate, return_state)
-    x = as_array("x", x)
-    bounds = checked_bounds(x, starts, lengths)
-    return planner.forward(x, weight, bias, state, *bounds, out, lookback, silu, None, accumulate, bool(return_state))
+        return autograd.forward(inputs, out, lookback, silu, accumulate, return_state)
+    return planner.forward(*planner.checked(inputs), out, lookback, silu, None, accumulate, return_state)
 
 
 def row_conv_backward(
@@ -75,35 +71,24 @@ def row_conv_backward(
     wanted = _wanted(wrt, (True, True, bias is not None, state is not None))
     outs = _outs(out, wanted)
     accumulate = checks.accumulate(accumulate, out if any(array is not None for array in outs) else None)
-    options = lookback, silu, wanted, accumulate
+    inputs, options = _inputs(x, weight, bias, state, starts, lengths), (lookback, silu, wanted, accumulate)
     if is_tensor(x):
         import eaves.ops.row_conv.autograd as autograd
 
-        return RowConvGradients(*autograd.backward(x, dy, weight, bias, state, starts, lengths, outs, *options))
-    x = as_array("x", x)
-    bounds = checked_bounds(x, starts, lengths)
-    return RowConvGradients(*planner.backward(x, dy, weight, bias, state, *bounds, *outs, *options))
+        return RowConvGradients(*autograd.backward(inputs, dy, outs, *options))
+    return RowConvGradients(*planner.backward(*planner.checked(inputs), dy, *outs, *options))
 
 
 def filter_options(weight: Any, lookback: Any, activation: Any) -> tuple[int, bool]:
     checks.given("weight", weight)
-    checks.choice("activation", activation, (None, "silu"))
+    checks.choice("activation", activation, planner.ACTIVATIONS)
     return lookback if type(lookback) is int else checks.integer("lookback", lookback), activation is not None
 
 
-def as_array(name: str, value: Any) -> Any:
-    """Something with a shape."""
-    is_array = is_tensor(value) or type(value) is np.ndarray or kinds[type(value)] is not HOST
-    return value if is_array else HOST.convert(name, value)
-
-
-def checked_bounds(x: Any, starts: Any, lengths: Any) -> tuple[Any, Any]:
-    """`starts` and `lengths`, with their values checked if they are on the host."""
-    if starts is not None and x.ndim == 2:
-        starts = checked_starts(starts, x.shape[0])
-    if lengths is not None and x.ndim == 3:
-        lengths = checked_lengths(lengths, x.shape[1])
-    return starts, lengths
+def _inputs(x: Any, weight: Any, bias: Any, state: Any, starts: Any, lengths: Any) -> planner.Inputs:
+    x = as_array("x", x)
+    planner.check_form(x, starts, lengths)
+    return x, weight, bias, state, starts, lengths
 
 
 def _wanted(wrt: Collection[str] | None, given: planner.Wanted) -> planner.Wanted:

@@ -1,180 +1,133 @@
 """Row convolution on PyTorch tensors: the operators and their gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from eaves.ops.row_conv import plain, planner
-from eaves.ops.row_conv.api import checked_bounds
-from eaves.ops.row_conv.planner import Wanted
-from eaves.runtime import autograd, checks
-from eaves.runtime.arrays.tensor import NUMPY_TYPES, to_tensor
-from eaves.runtime.autograd import KERNELS, Operator
+from eaves.ops.row_conv.planner import Inputs, Wanted
+from eaves.runtime import checks, pytorch
+from eaves.runtime.arrays.tensor import NUMPY_TYPES
+from eaves.runtime.pytorch import KERNELS, Gradient, Memo, Operator
+
+_STEPS: Memo[Callable[..., Any]] = Memo()
 
 
-def forward(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    state: Any,
-    starts: Any,
-    lengths: Any,
-    out: Any,
-    lookback: int,
-    silu: bool,
-    accumulate: float,
-    return_state: bool,
-) -> Any:
-    floats = _floats(x, weight, bias, state)
-    dtype = autograd.autocast_type(x) or x.dtype
-    if out is not None:
-        is_direct = autograd.writes_directly(*floats, out)
-    else:
-        # A decoding step then costs one plan for both its results, and no operator.
-        given = [array for array in (*floats, starts, lengths) if array is not None and isinstance(array, Tensor)]
-        is_direct = not autograd.is_recording(given) and autograd.route(*given) == KERNELS
-    if is_direct:
-        options = lookback, silu, NUMPY_TYPES[dtype], accumulate, bool(return_state)
-        return planner.forward(*floats, *checked_bounds(x, starts, lengths), out, *options)
+def forward(inputs: Inputs, out: Any, lookback: int, silu: bool, accumulate: float, return_state: bool) -> Any:
+    inputs = _with_bounds(inputs)
+    x, weight, _, state, starts, lengths = inputs
+    dtype = pytorch.autocast_type(x) or x.dtype
+    if out is None and not return_state:
+        return FORWARD.call(inputs, (lookback, silu, dtype))
 
-    bounds = _bounds(x, starts, lengths)
-    kept = None
+    # A decoding step costs one plan for both its results, and no operator.
+    arrays, options = (*inputs, out), (lookback, silu, dtype, accumulate, return_state)
+    step = _STEPS.find(arrays, options)
+    if step is not None:
+        return step(*arrays)
+    pytorch.floats("x", x, x)
+    if pytorch.writes_directly(*arrays) if out is not None else _needs_no_operator(arrays):
+        arguments = *planner.checked(inputs), out, lookback, silu, NUMPY_TYPES[dtype], accumulate, return_state
+        step = pytorch.shortcut(planner.forward, arguments, arrays)
+        if step is None:
+            return planner.forward(*arguments)
+        _STEPS.add(arrays, options, step)
+        return step(*arrays)
+
     if return_state:
-        planner.check_causal(floats[1], lookback)
-        kept = LAST_ROWS(x, floats[3], *bounds, lookback)
-    if out is None:
-        y = FORWARD(*floats, *bounds, lookback, silu, dtype)
-    else:
-        y = FORWARD(*floats, *bounds, lookback, silu, autograd.compute_type(x.dtype, out.dtype))
-        y = autograd.blend(y, out, 1.0, accumulate)
+        planner.check_causal(pytorch.floats("weight", weight, x), lookback)
+    y = FORWARD.call(inputs, (lookback, silu, dtype if out is None else pytorch.compute_type(x.dtype, out.dtype)))
+    kept = LAST_ROWS.call((x, state, starts, lengths), (lookback,)) if return_state else None
+    y = pytorch.blend(y, out, 1.0, accumulate)
     return (y, kept) if return_state else y
 
 
 def backward(
-    x: Tensor,
-    dy: Any,
-    weight: Any,
-    bias: Any,
-    state: Any,
-    starts: Any,
-    lengths: Any,
-    outs: tuple[Any, ...],
-    lookback: int,
-    silu: bool,
-    wanted: Wanted,
-    accumulate: float,
+    inputs: Inputs, dy: Any, outs: tuple[Any, ...], lookback: int, silu: bool, wanted: Wanted, accumulate: float
 ) -> Sequence[Tensor | None]:
-    x, *parameters = _floats(x, weight, bias, state)
-    floats, bounds = (x, autograd.floats("dy", dy, x), *parameters), _bounds(x, starts, lengths)
-    if any(out is not None for out in outs) and autograd.writes_directly(*floats, *outs):
-        return planner.backward(*floats, *checked_bounds(x, *bounds), *outs, lookback, silu, wanted, accumulate)
-    gradients = _spread(BACKWARD(*floats, *bounds, lookback, silu, wanted), wanted)
+    inputs, x = _with_bounds(inputs), inputs[0]
+    if any(out is not None for out in outs) and pytorch.writes_directly(pytorch.floats("x", x, x), *inputs, dy, *outs):
+        return planner.backward(*planner.checked(inputs), dy, *outs, lookback, silu, wanted, accumulate)
+    gradients = pytorch.spread(BACKWARD.call((*inputs, dy), (lookback, silu, wanted)), wanted)
     return [
-        gradient if gradient is None else autograd.blend(gradient, out, 1.0, accumulate)
+        gradient if gradient is None else pytorch.blend(gradient, out, 1.0, accumulate)
         for gradient, out in zip(gradients, outs, strict=True)
     ]
 
 
-def _floats(x: Tensor, weight: Any, bias: Any, state: Any) -> tuple[Any, ...]:
-    floats = autograd.floats
-    return floats("x", x, x), floats("weight", weight, x), floats("bias", bias, x), floats("state", state, x)
+def _needs_no_operator(arrays: Sequence[Any]) -> bool:
+    return pytorch.route(*arrays) == KERNELS and not pytorch.is_recording(arrays)
 
 
-def _bounds(x: Tensor, starts: Any, lengths: Any) -> tuple[Any, Any]:
-    """As tensors. Those on the host are checked and uploaded here, once for forward and backward."""
-    if _is_ready(starts, x) and _is_ready(lengths, x):
-        return starts, lengths
-    if torch.compiler.is_compiling():
-        return _traced(starts), _traced(lengths)
-    starts, lengths = checked_bounds(x, starts, lengths)
-    return _uploaded("starts", starts, x), _uploaded("lengths", lengths, x)
+def _with_bounds(inputs: Inputs) -> Inputs:
+    x, weight, bias, state, starts, lengths = inputs
+    return x, weight, bias, state, pytorch.bounds("starts", starts, x, -2), pytorch.bounds("lengths", lengths, x, -2)
 
 
-def _is_ready(bounds: Any, x: Tensor) -> bool:
-    return bounds is None or (isinstance(bounds, Tensor) and (x.is_cpu or not bounds.is_cpu))
+def _arrange_forward(*arguments: Any) -> tuple[Any, ...]:
+    lookback, silu, dtype = arguments[6:]
+    return *planner.checked(arguments[:6]), None, lookback, silu, NUMPY_TYPES[dtype], 0.0, False
 
 
-def _traced(bounds: Any) -> Tensor | None:
-    return bounds if bounds is None or isinstance(bounds, Tensor) else torch.tensor(bounds)
+def _arrange_backward(*arguments: Any) -> tuple[Any, ...]:
+    dy, lookback, silu, wanted = arguments[6:]
+    return *planner.checked(arguments[:6]), dy, None, None, None, None, lookback, silu, tuple(wanted), 0.0
 
 
-def _uploaded(name: str, bounds: Any, x: Tensor) -> Tensor | None:
-    return bounds if bounds is None or isinstance(bounds, Tensor) else to_tensor(name, np.asarray(bounds), x.device)
+def _finish_backward(gradients: Sequence[Tensor | None], x: Tensor) -> list[Tensor]:
+    return [gradient for gradient in gradients if gradient is not None]
 
 
-def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    return [gradients[sum(wanted[:place])] if is_wanted else None for place, is_wanted in enumerate(wanted)]
-
-
-def _run_forward(*arguments: Any) -> Tensor:
-    x, weight, bias, state, starts, lengths, lookback, silu, dtype = arguments
-    bounds = checked_bounds(x, starts, lengths)
-    return planner.forward(x, weight, bias, state, *bounds, None, lookback, silu, NUMPY_TYPES[dtype], 0.0, False)
-
-
-def _run_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    *floats, starts, lengths, lookback, silu, wanted = arguments
-    bounds = checked_bounds(x, starts, lengths)
-    gradients = planner.backward(x, *floats, *bounds, None, None, None, None, lookback, silu, tuple(wanted), 0.0)
-    return list(compress(gradients, wanted))
-
-
-def _run_last_rows(x: Tensor, state: Tensor | None, starts: Any, lengths: Any, lookback: int) -> Tensor:
-    return planner.last_rows(x, state, *checked_bounds(x, starts, lengths), lookback)
+def _arrange_last_rows(x: Tensor, state: Tensor | None, starts: Any, lengths: Any, lookback: int) -> tuple[Any, ...]:
+    return x, *planner.checked((x, None, None, state, starts, lengths))[3:], lookback
 
 
 def _fake_forward(x: Tensor, *arguments: Any) -> Tensor:
     *inputs, _, dtype = arguments
     planner.check_shapes(x, *inputs)
-    return autograd.fake_like(x, dtype)
+    return pytorch.fake_like(x, dtype)
 
 
-def _fake_backward(x: Tensor, dy: Tensor, *arguments: Any) -> list[Tensor]:
-    *inputs, _, wanted = arguments
-    planner.check_shapes(x, *inputs)
+def _fake_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    weight, bias, state, starts, lengths, dy, lookback, _, wanted = arguments
+    planner.check_shapes(x, weight, bias, state, starts, lengths, lookback)
     checks.shape("dy", dy, x.shape)
-    return [autograd.fake_like(owner) for owner in compress((x, *inputs), wanted)]
+    return [pytorch.fake_like(owner) for owner in compress((x, weight, bias, state), wanted)]
 
 
 def _fake_last_rows(x: Tensor, state: Tensor | None, starts: Any, lengths: Any, lookback: int) -> Tensor:
     return x.new_empty((planner.count_sequences(x, starts, lengths), lookback, x.shape[-1]))
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, lookback, silu, _ = inputs
-    ctx.options = lookback, silu
-    ctx.save_for_backward(*tensors)
+def _backward_options(wanted: Sequence[bool], *arguments: Any) -> tuple[Any, ...]:
+    lookback, silu, _ = arguments[6:]
+    return lookback, silu, tuple(wanted[:4])
 
 
-def _gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, *others = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:4]
-    return *_spread(BACKWARD(x, dy, *others, *ctx.options, wanted), wanted), None, None, None, None, None
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? state, Tensor? starts, Tensor? lengths"
 
-
-_FILTER = "Tensor weight, Tensor? bias, Tensor? state, Tensor? starts, Tensor? lengths, int lookback, bool silu"
-
-FORWARD = Operator(
-    f"row_conv(Tensor x, {_FILTER}, ScalarType dtype) -> Tensor",
-    run=_run_forward,
-    fake=_fake_forward,
-    plain=plain.forward,
-    setup=_setup,
-    backward=_gradient,
-)
 BACKWARD = Operator(
-    f"row_conv_backward(Tensor x, Tensor dy, {_FILTER}, bool[] wanted) -> Tensor[]",
-    run=_run_backward,
+    f"row_conv_backward({_INPUTS}, Tensor dy, int lookback, bool silu, bool[] wanted) -> Tensor[]",
+    planner=planner.backward,
+    arrange=_arrange_backward,
+    finish=_finish_backward,
     fake=_fake_backward,
     plain=plain.backward,
 )
+FORWARD = Operator(
+    f"row_conv({_INPUTS}, int lookback, bool silu, ScalarType dtype) -> Tensor",
+    planner=planner.forward,
+    arrange=_arrange_forward,
+    fake=_fake_forward,
+    plain=plain.forward,
+    gradient=Gradient(BACKWARD, _backward_options),
+)
 LAST_ROWS = Operator(
     "row_conv_last_rows(Tensor x, Tensor? state, Tensor? starts, Tensor? lengths, int lookback) -> Tensor",
-    run=_run_last_rows,
+    planner=planner.last_rows,
+    arrange=_arrange_last_rows,
     fake=_fake_last_rows,
     plain=plain.last_rows,
 )

@@ -11,7 +11,7 @@ INLINE void add_taps(Vec *sums, const Signal signal, const Track weight, int t, 
 {
     Vec window[ROWS - 1 + TAPS];
     read_signal(window, ROWS - 1, signal, t + first);
-    ONE_BY_ONE for (int tap = first; tap < stop; tap += TAPS) {
+    ROLLED for (int tap = first; tap < stop; tap += TAPS) {
         Vec weights[TAPS];
         read_signal(window + ROWS - 1, TAPS, signal, t + tap + ROWS - 1);
         read_rows(weights, TAPS, weight, tap, tap, stop);
@@ -43,7 +43,7 @@ KERNEL blocks(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL 
         const Signal signal = signal_of(segment, track_of(x, segment, place.channel), before, lookback, lookback,
                                         lookahead);
         const int written = out ? segment.live : 0;
-        ONE_BY_ONE for (int t = HEAD && segment.opens ? -lookahead : 0; t < written; t += ROWS) {
+        ROLLED for (int t = HEAD && segment.opens ? -lookahead : 0; t < written; t += ROWS) {
             // Only the taps that reach a row of the sequence.
             const int first = max(signal.earliest - signal.depth - (min(t + ROWS, written) - 1) + lookback, 0);
             const int stop = min(signal.high - t + lookback, context);
@@ -51,7 +51,7 @@ KERNEL blocks(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL 
             read_parameter(seed, bias, 0, place.channel);
             EACH(i, ROWS) sums[i] = seed;
             if (!RUN) add_taps(sums, signal, taps, t - lookback, first, stop);
-            ONE_BY_ONE for (int tap = first; RUN && tap < stop; tap += RUN) {
+            ROLLED for (int tap = first; RUN && tap < stop; tap += RUN) {
                 Vec run[ROWS];
                 EACH(i, ROWS) run[i] = splat(0);
                 add_taps(run, signal, taps, t - lookback, tap, min(tap + RUN, stop));

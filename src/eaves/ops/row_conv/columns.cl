@@ -97,7 +97,7 @@ INLINE void write_rows(const Vec *rows, const int count, const Track track, int 
 INLINE void write_padding(const Segment segment, const Track track, real accumulate)
 {
     const Vec zeros = splat(0);
-    ONE_BY_ONE for (int t = segment.live; t < segment.rows; t++) write_rows(&zeros, 1, track, t, t, t + 1, accumulate);
+    ROLLED for (int t = segment.live; t < segment.rows; t++) write_rows(&zeros, 1, track, t, t, t + 1, accumulate);
 }
 
 // A sequence's rows at the times [low, high), with `depth` rows of state before them.

@@ -97,7 +97,7 @@ def _launch(
         tasks = min(tasks, _MOST_WORKSPACES, problem.scratch_bytes(0.04) // tiling.vector_bytes + 2)
         workspace = plan.empty((tasks, tiling.vector_bytes // plan.real.itemsize), plan.real)
     result = more.get("out") or more.get("dx")
-    is_large = result is not None and plan.outgrows_cache(result.nbytes)
+    is_large = result is not None and plan.streams(result.nbytes)
     constants = constants | {
         "silu": problem.silu,
         "turned": tuple(turned),

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from eaves.ops.row_conv.planner import check_shapes, count_sequences
 from eaves.runtime import checks
-from eaves.runtime.autograd import compute_type
+from eaves.runtime.pytorch import compute_type
 
 
 def forward(
@@ -31,12 +31,12 @@ def forward(
 
 def backward(
     x: Tensor,
-    dy: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     state: Tensor | None,
     starts: Tensor | None,
     lengths: Tensor | None,
+    dy: Tensor,
     lookback: int,
     silu: bool,
     wanted: Sequence[bool],
@@ -69,7 +69,9 @@ def last_rows(x: Tensor, state: Tensor | None, starts: Tensor | None, lengths: T
     checks.shape("state", state, (count, lookback, width))
     before = x.new_zeros((count, lookback, width)) if state is None else state.to(x.dtype)
     if starts is None and lengths is None:
-        recent = (x if x.ndim == 3 else x.unsqueeze(0))[:, torch.sym_max(time - lookback, 0) :]
+        # `torch.jit.trace` gives sizes as tensors.
+        skipped = (time - lookback).clamp(min=0) if isinstance(time, Tensor) else torch.sym_max(time - lookback, 0)
+        recent = (x if x.ndim == 3 else x.unsqueeze(0))[:, skipped:]
         return torch.cat([before, recent], 1)[:, recent.shape[1] :].contiguous()
     if time == 0:
         return before.clone()

@@ -3,16 +3,20 @@
 from typing import Any
 
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets
-from eaves.runtime import checks
-from eaves.runtime.copy import copy_of, fill
-from eaves.runtime.dtypes import DType, int32, int64
+from eaves.runtime import checks, sequences
+from eaves.runtime.copy import fill
+from eaves.runtime.dtypes import DType, int32
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
 from eaves.runtime.view import View
 
+Inputs = tuple[Any, ...]
+"""x, weight, bias, state, starts and lengths."""
+
 Wanted = tuple[bool, ...]
 """One flag for each of INPUTS."""
 
+ACTIVATIONS = (None, "silu")
 INPUTS = ("x", "weight", "bias", "state")
 _OUTS = ("out[0]", "out[1]", "out[2]", "out[3]")
 
@@ -25,23 +29,41 @@ def filter_shape(weight: Any, lookback: int) -> tuple[int, int]:
     context, width = shape if len(shape) == 2 else (shape[2], shape[0])
     if context < 1:
         raise ValueError(f"weight must have a context of at least 1, but has shape {shape}")
-    if not 0 <= lookback < context:
-        raise ValueError(f"lookback must lie between 0 and context - 1 = {context - 1}, not be {lookback}")
+    check_lookback(lookback, context)
     return context, width
 
 
-def count_sequences(x: Any, starts: Any, lengths: Any) -> int:
+def check_lookback(lookback: int, context: int) -> None:
+    if not 0 <= lookback < context:
+        raise ValueError(f"lookback must lie between 0 and context - 1 = {context - 1}, not be {lookback}")
+
+
+def check_form(x: Any, starts: Any, lengths: Any) -> None:
     if x.ndim not in (2, 3):
         raise ValueError(f"x must have shape (rows, width) or (batch, time, width), not {tuple(x.shape)}")
-    if x.ndim == 3:
-        if starts is not None:
-            raise ValueError(f"starts needs x of shape (rows, width), not {tuple(x.shape)}: use lengths for padded x")
-        checks.shape("lengths", lengths, x.shape[:1])
-        return x.shape[0]
-    if lengths is not None:
+    if x.ndim == 3 and starts is not None:
+        raise ValueError(f"starts needs x of shape (rows, width), not {tuple(x.shape)}: use lengths for padded x")
+    if x.ndim == 2 and lengths is not None:
         raise ValueError(
             f"lengths needs x of shape (batch, time, width), not {tuple(x.shape)}: use starts for packed x"
         )
+
+
+def checked(inputs: Inputs) -> Inputs:
+    """With the values of `starts` and `lengths` checked, if they are on the host."""
+    x, weight, bias, state, starts, lengths = inputs
+    if starts is not None:
+        starts = sequences.checked("starts", starts, x.shape[-2])
+    if lengths is not None:
+        lengths = sequences.checked("lengths", lengths, x.shape[-2])
+    return x, weight, bias, state, starts, lengths
+
+
+def count_sequences(x: Any, starts: Any, lengths: Any) -> int:
+    check_form(x, starts, lengths)
+    if x.ndim == 3:
+        checks.shape("lengths", lengths, x.shape[:1])
+        return x.shape[0]
     if starts is not None and (starts.ndim != 1 or starts.shape[0] < 1):
         raise ValueError(f"starts must have shape (sequences + 1,), not {tuple(starts.shape)}")
     return 1 if starts is None else starts.shape[0] - 1
@@ -109,12 +131,12 @@ def last_rows(
 def backward(
     plan: Plan,
     x: View,
-    dy: View,
     weight: View,
     bias: View | None,
     state: View | None,
     starts: View | None,
     lengths: View | None,
+    dy: View,
     dx: View | None,
     dweight: View | None,
     dbias: View | None,
@@ -158,22 +180,19 @@ def _problem(
     silu: bool,
 ) -> Problem:
     check_shapes(x, weight, bias, state, starts, lengths, lookback)
-    sequences = _sequences(plan, x, starts, lengths)
     state = state if state and state.size else None
-    return Problem(sequences, _batched(x), _taps_first(weight), lookback, bias, state, silu).trimmed()
+    rows = _sequences(plan, x, starts, lengths)
+    return Problem(rows, _batched(x), _taps_first(weight), lookback, bias, state, silu).trimmed()
 
 
 def _sequences(plan: Plan, x: View, starts: View | None, lengths: View | None) -> Sequences:
-    for name, bounds in (("starts", starts), ("lengths", lengths)):
-        if bounds and bounds.dtype not in (int32, int64):
-            raise TypeError(f"{name} must have dtype int32 or int64, not {bounds.dtype}")
+    starts, lengths = sequences.for_kernels(plan, "starts", starts), sequences.for_kernels(plan, "lengths", lengths)
     count, time = count_sequences(x, starts, lengths), x.shape[-2]
     if starts and not count:
         # Every row lies past the last offset, and so is padding.
         nothing = plan.empty((1,), int32)
         fill(plan, nothing, 0)
         return Sequences(1, time, lengths=nothing)
-    starts, lengths = (view and (view if view.is_contiguous else copy_of(plan, view)) for view in (starts, lengths))
     return Sequences(count, time, starts, lengths)
 
 

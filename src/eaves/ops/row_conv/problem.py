@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from eaves.runtime.view import View
 
-LONGEST_SHORT_CONTEXT = 96
+LONGEST_COMPILED_CONTEXT = 96
 """GPU kernels may be compiled for each context up to this one, and hold its taps in registers."""
 
 
@@ -73,9 +73,14 @@ class Problem:
     def lookahead(self) -> int:
         return self.context - 1 - self.lookback
 
+    @property
+    def is_short(self) -> bool:
+        """Whether a GPU's thread has the registers for all the gradients at once."""
+        return not self.is_long and self.context <= 32
+
     def trimmed(self) -> "Problem":
-        """Without the taps that reach past all the data. Short filters stay whole, so as to compile only once."""
-        if self.context <= LONGEST_SHORT_CONTEXT:
+        """Without the taps that reach past all the data. Compiled contexts stay whole, so as to compile only once."""
+        if self.context <= LONGEST_COMPILED_CONTEXT:
             return self
         reach = max(self.sequences.time - 1, 0)
         lookback = self.lookback if self.state else min(self.lookback, reach)

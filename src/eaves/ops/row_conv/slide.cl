@@ -43,7 +43,7 @@ KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
         Vec sums[TAPS];
         EACH(tap, TAPS) sums[tap] = seed;
         const int stop = segment.live ? segment.live + lookahead : -FAR;
-        ONE_BY_ONE for (int t = STATE ? -lookback : signal.low; t < stop; t += ROWS) {
+        ROLLED for (int t = STATE ? -lookback : signal.low; t < stop; t += ROWS) {
             Vec rows[ROWS], old[ROWS];
             read_signal(rows, ROWS, signal, t);
             prefetch_rows(signal.rows, t + ROWS, signal.high);
@@ -107,7 +107,7 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
         Vec window[TAPS - 1 + ROWS], pending[TAPS];
         EACH(tap, TAPS) pending[tap] = splat(0);
         if (SUMS || SILU) read_signal(window, TAPS - 1, signal, low - behind);
-        ONE_BY_ONE for (int t = low; t < stop; t += ROWS) {
+        ROLLED for (int t = low; t < stop; t += ROWS) {
             Vec rows[ROWS], old[ROWS], old_head[ROWS];
             read_rows(rows, ROWS, gradient, t, low, high);
             if (SUMS || SILU) read_signal(window + TAPS - 1, ROWS, signal, t + ahead);

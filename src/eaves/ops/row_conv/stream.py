@@ -3,8 +3,9 @@
 from typing import Any
 
 from eaves.ops.row_conv import planner
-from eaves.ops.row_conv.api import as_array, filter_options, row_conv
+from eaves.ops.row_conv.api import filter_options, row_conv
 from eaves.runtime import checks
+from eaves.runtime.arrays import as_array
 
 
 class RowConvStream:

@@ -82,8 +82,5 @@ INLINE void advance(Track *track)
 // A parameter of shape (context, width) or (width), given the strides of an array of rows.
 #define parameter_at(p, tap, channel) (p + (tap) * p##_strides.at[BY_ROW] + (channel) * p##_strides.at[BY_CHANNEL])
 
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
-#define ONE_BY_ONE _Pragma("unroll 1")
-
 // `p` is not read unless it counts.
 #define store_blended(p, value) store(p, accumulate == 0 ? (value) : (value) + accumulate * load(p))

@@ -10,6 +10,8 @@ from eaves.runtime.dtypes import float_type
 
 Axis = int | Sequence[int] | None
 
+_ACCURATE = "accurate"
+
 
 def softmax(
     x: Any,
@@ -29,7 +31,8 @@ def softmax(
     must stay in the normal range. A row of nothing but `-inf` gives NaN, or zeros with `zero_masked_rows`.
     With `out`, the result is `out = out_scale * softmax + accumulate * out`.
     """
-    checks.choice("algorithm", algorithm, ("accurate", "fast"))
+    if algorithm is not _ACCURATE:
+        checks.choice("algorithm", algorithm, (_ACCURATE, "fast"))
     return _forward(x, axis, dim, dtype, algorithm, bool(zero_masked_rows), out, out_scale, accumulate)
 
 
@@ -86,9 +89,7 @@ def _forward(
     out_scale: float,
     accumulate: float,
 ) -> Any:
-    if dim is not None and axis != -1:
-        raise TypeError(f"axis and dim are two names for one argument: give one, not axis={axis} and dim={dim}")
-    axes = _axes("axis", axis) if dim is None else _axes("dim", dim)
+    axes = (axis,) if type(axis) is int and dim is None else _axes(axis, dim)
     blend = checks.blend(out_scale, accumulate, out)
     if is_tensor(x):
         import eaves.ops.softmax.autograd as autograd
@@ -100,7 +101,7 @@ def _forward(
 
 
 def _backward(dy: Any, y: Any, axis: Axis, dtype: Any, log: bool, out: Any, out_scale: float, accumulate: float) -> Any:
-    axes, blend = _axes("axis", axis), checks.blend(out_scale, accumulate, out)
+    axes, blend = _axes(axis), checks.blend(out_scale, accumulate, out)
     checks.given("dy", dy)
     if is_tensor(y):
         import eaves.ops.softmax.autograd as autograd
@@ -109,5 +110,8 @@ def _backward(dy: Any, y: Any, axis: Axis, dtype: Any, log: bool, out: Any, out_
     return planner.backward(y, dy, out, axes, None if dtype is None else float_type("dtype", dtype), log, blend)
 
 
-def _axes(name: str, axis: Axis) -> tuple[int, ...] | None:
-    return None if axis is None else checks.integers(name, axis)
+def _axes(axis: Axis, dim: Axis = None) -> tuple[int, ...] | None:
+    axes = None if axis is None else checks.integers("axis", axis)
+    if dim is not None and axes != (-1,):
+        raise TypeError(f"axis and dim are two names for one argument: give one, not axis={axis} and dim={dim}")
+    return axes if dim is None else checks.integers("dim", dim)

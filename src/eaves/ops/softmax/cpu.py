@@ -14,7 +14,6 @@ _FEW_ROWS = 8
 _SHORTEST_PART = 8192
 _MOST_PARTS = 256
 
-_SHORTEST_STREAM_BYTES = 1024
 _ARITHMETIC = 3
 """An exponential takes about as long as moving this many times its bytes."""
 
@@ -33,7 +32,7 @@ def solve(plan: Plan, problem: Problem) -> None:
             "outer": problem.outer,
             "keeps_powers": problem.along == 1 and width * plan.real.itemsize <= kernels.STACK_BYTES,
             "is_long": width > kernels.RUN * plan.lanes,
-            "streams": streams and problem.out.shape[-1] * problem.out.itemsize >= _SHORTEST_STREAM_BYTES,
+            "streams": streams and plan.streams(problem.out.nbytes, problem.out.shape[-1] * problem.out.itemsize),
         }
         _launch(plan, kernels.rows, problem.rows, problem, constants)
 
@@ -66,7 +65,7 @@ def _parts(problem: Problem) -> int:
 
 
 def _streams(plan: Plan, problem: Problem) -> bool:
-    return plan.outgrows_cache(problem.out.nbytes) and not problem.formula.blends
+    return plan.streams(problem.out.nbytes) and not problem.formula.blends
 
 
 def _columns(plan: Plan, problem: Problem, streams: bool) -> None:

@@ -4,7 +4,7 @@
 // A row too long to stay on chip is cut into parts, and read twice: to summarise each part, and to finish it.
 enum { WHOLE, SUMMARISE, FINISH };
 
-#define EACH_ITEM(item) UNROLL for (int item = 0; item < ITEMS; item++)
+#define EACH_ITEM(item) EACH(item, ITEMS)
 
 // A value that adds nothing to a total.
 #define NOTHING (BACKWARD ? 0 : -INFINITY)

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from eaves.ops.softmax.problem import Problem
-from eaves.runtime.copy import copy_of
-from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan, Target
+from eaves.runtime.copy import gapless
+from eaves.runtime.gpu.geometry import REGISTERS, VECTOR_WIDTHS, kernel_beside, most_lanes, widest_vector
+from eaves.runtime.plan import Argument, Grid, Plan, Target
 from eaves.runtime.view import View, ceil_div, next_power_of_two
 
 ROWS, SHORT_ROWS, COLUMNS, MERGE = (
-    GpuKernel(Path(__file__).with_name(f"{name}.cl"), name) for name in ("rows", "short_rows", "columns", "merge")
+    kernel_beside(__file__, name) for name in ("rows", "short_rows", "columns", "merge")
 )
 WHOLE, SUMMARISE, FINISH = range(3)
 
 _GROUP = 256
 _SHORT_ROW = 64
-_REGISTERS = 65536
 # Threads in a group and vectors held by each, best first. Small groups let one load while its neighbours compute.
 _LONG_ROWS = ((256, 8), (256, 16), (512, 16))
 
@@ -44,7 +43,7 @@ class _Walk(NamedTuple):
 
 
 def solve(plan: Plan, problem: Problem) -> None:
-    vec = _widest_vector(problem)
+    vec = most_lanes(problem.views)
     is_short = problem.width < _SHORT_ROW and problem.width % vec != 0 and not problem.formula.blends
     if is_short and problem.is_packed and all(view.lead(vec) == 0 for view in problem.views):
         return _short_rows(plan, problem, vec)
@@ -63,7 +62,7 @@ def summarise(plan: Plan, problem: Problem) -> View:
 def finish(plan: Plan, problem: Problem, summaries: View) -> None:
     """The second pass alone, from `(rows, any, 2)` summaries that together cover each row."""
     walk = _walk(plan, problem, replace(plan.target, max_cluster=1))
-    summaries = summaries if summaries.is_contiguous else copy_of(plan, summaries, range(3))
+    summaries = gapless(plan, summaries)
     walk.launch(FINISH, _merge(plan, problem, summaries, walk.most_summaries))
 
 
@@ -89,13 +88,13 @@ def tile_rows(vectors: int, inputs: int, target: Target) -> Tiling:
         if threads <= target.max_threads and cluster <= target.max_cluster:
             items = _bucket(ceil_div(vectors, threads * cluster), (3, 4, 5, 6, 7, 8))
             # Each vector takes four registers, and the rest of the kernel about 24.
-            return Tiling(threads, items, threads, cluster, _REGISTERS // (threads * max(4 * items * inputs + 24, 64)))
+            return Tiling(threads, items, threads, cluster, REGISTERS // (threads * max(4 * items * inputs + 24, 64)))
     return Tiling(group, 4, group)
 
 
 def _rows(plan: Plan, problem: Problem, target: Target) -> _Walk:
-    outer, views, widest = problem.outer, problem.views, _widest_vector(problem)
-    vec = next(n for n in (8, 4, 2, 1) if n == 1 or (n <= widest and problem.has_unit_rows and _are_in_step(views, n)))
+    outer, views, widest = problem.outer, problem.views, most_lanes(problem.views)
+    vec = next(n for n in VECTOR_WIDTHS if n == 1 or (n <= widest and problem.has_unit_rows and _are_in_step(views, n)))
     vectors = max(problem.width // vec, 1)
     tiling = tile_rows(vectors, len(views) - 1, target)
     parts = ceil_div(vectors, tiling.team * tiling.items * tiling.cluster)
@@ -154,9 +153,9 @@ def tile_columns(width: int, neighbours: int, target: Target) -> Tiling:
 
 
 def _columns(plan: Plan, problem: Problem, target: Target) -> _Walk:
-    outer, widest = problem.outer, _widest_vector(problem)
+    outer = problem.outer
     turned = problem.permute([outer, *range(outer)]).views
-    vec = next(n for n in (8, 4, 2, 1) if n <= widest and all(view.has_vectors(n) for view in turned))
+    vec = widest_vector(turned)
     tiling = tile_columns(problem.width, turned[0].shape[-1] // vec, target)
     across, parts = tiling.threads // tiling.team, ceil_div(problem.width, tiling.team * tiling.items)
     groups = ceil_div(problem.rows, across * vec) * parts
@@ -183,10 +182,6 @@ def _merge(plan: Plan, problem: Problem, summaries: View, most: int) -> View:
         MERGE, grid, _formula(problem) | {"TEAM": team}, summaries=summaries, merged=merged, rows=rows, parts=parts
     )
     return merged
-
-
-def _widest_vector(problem: Problem) -> int:
-    return 16 // max(view.itemsize for view in problem.views)
 
 
 def _are_in_step(views: list[View], vec: int) -> bool:

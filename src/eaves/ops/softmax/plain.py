@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eaves.ops.softmax.planner import reduced_axes
 from eaves.runtime import checks
-from eaves.runtime.autograd import compute_type
+from eaves.runtime.pytorch import compute_type
 
 
 def forward(x: Tensor, axes: Sequence[int] | None, dtype: torch.dtype, mode: str, zero_masked_rows: bool) -> Tensor:

@@ -9,7 +9,7 @@
 // With ALONG, a row has that many strided axes, and VEC is 1.
 
 #define CAPACITY (TEAM * ITEMS * VEC)
-#define EACH_EDGE(edge) UNROLL for (int edge = 0; edge < EDGES; edge++)
+#define EACH_EDGE(edge) EACH(edge, EDGES)
 
 KERNEL rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBAL Summary *summaries,
             Dims outer_shape, Dims x_outer, Dims dy_outer, Dims out_outer,

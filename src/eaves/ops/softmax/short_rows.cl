@@ -32,7 +32,7 @@ KERNEL short_rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out,
     sync_group();
 
     const int member = thread_id() % TEAM;
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
+    EACH(round, ROUNDS) {
         const int start = (round * TEAMS + thread_id() / TEAM) * width + member;
         const int held = start < size ? width - member : 0;
         real values[ITEMS], gradients[ITEMS], peak = -INFINITY, tally[2] = {0, 0};

@@ -7,7 +7,7 @@ from typing import Any
 from eaves.runtime.arrays.host import KIND as HOST
 from eaves.runtime.arrays.kind import Kind
 
-__all__ = ["HOST", "is_tensor", "kinds"]
+__all__ = ["HOST", "as_array", "is_tensor", "kinds"]
 
 _LIBRARIES = (("torch", "Tensor", "tensor"), ("cupy", "ndarray", "cupy"), ("pyopencl.array", "Array", "opencl"))
 
@@ -26,5 +26,19 @@ kinds = _Kinds()
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether this is a PyTorch tensor, in a form that `torch.compile` can trace."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    """Whether this is a PyTorch tensor, in a form that `torch.compile` can trace.
+
+    It must not look in `sys.modules`: the tracer walks that whole, and fails if another thread imports meanwhile.
+    """
+    if not hasattr(value, "__torch_function__"):
+        return False
+    import torch
+
+    return isinstance(value, torch.Tensor)
+
+
+def as_array(name: str, value: Any, *, keep_integers: bool = False) -> Any:
+    """An array of any kind as it is, and anything else as a NumPy array: something with a shape."""
+    if is_tensor(value) or kinds[type(value)] is not HOST:
+        return value
+    return HOST.convert(name, value, keep_integers=keep_integers)

@@ -18,7 +18,7 @@ class CupyKind(Kind):
         address = array.data.ptr
         return address, ("cupy", array.dtype, array.shape, array.strides, address % ALIGNMENT, array.data.device_id)
 
-    def describe(self, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Operand:
         device, dtype, swapped = cuda_device(array.data.device_id), *native(array.dtype)
         return Operand(device, array.data.ptr, dtype, array.shape, array.strides, swapped=swapped)
 

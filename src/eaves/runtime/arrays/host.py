@@ -25,7 +25,7 @@ class HostKind(Kind):
             return array if keep_integers else array.astype(float64)
         if native(array.dtype)[0] not in FLOATS:
             came = f"an array of {array.dtype}" if array.ndim else repr(value)
-            raise TypeError(f"{name} must be an array of {FLOAT_NAMES}, not {came}")
+            raise TypeError(f"{name} must be an array of {'numbers' if keep_integers else FLOAT_NAMES}, not {came}")
         return array.astype(float64, copy=False) if isinstance(value, (list, tuple)) else array
 
     def writable(self, name: str, value: Any) -> np.ndarray:
@@ -38,7 +38,7 @@ class HostKind(Kind):
         address = array.ctypes.data
         return address, (array.dtype, array.shape, array.strides, address % ALIGNMENT, array.flags.writeable)
 
-    def describe(self, array: np.ndarray) -> Operand:
+    def describe(self, name: str, array: np.ndarray) -> Operand:
         from eaves.runtime.cpu.device import processor
 
         dtype, swapped = native(array.dtype)
@@ -64,8 +64,8 @@ class HostKind(Kind):
     def stream(self, arrays: list[Any], changed: list[int]) -> tuple[int, bool]:
         return threads.get_num_threads(), False
 
-    def on_host(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
+    def on_host(self, name: str, array: Any) -> np.ndarray:
+        return self.convert(name, array, keep_integers=True)
 
 
 def _refuse_masked(name: str, value: Any) -> None:

@@ -13,7 +13,7 @@ from eaves.runtime.view import Shape, View
 Allocator = Callable[[Any], tuple[Any, int]]
 """From the call's first array to a new array and its address."""
 
-Runner = Callable[[list[int], Any], None]
+Runner = Callable[[Sequence[int], Any], None]
 """Runs launches, given the address in each slot and the result of `Kind.stream`."""
 
 
@@ -42,7 +42,7 @@ class Kind:
         """The address, and a key that fixes the rest of `describe`. This runs on every call, so it must be quick."""
         raise NotImplementedError
 
-    def describe(self, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Operand:
         raise NotImplementedError
 
     def allocator(self, lead: Any, view: View) -> Allocator:
@@ -59,7 +59,7 @@ class Kind:
         """
         raise NotImplementedError
 
-    def on_host(self, array: Any) -> np.ndarray | None:
+    def on_host(self, name: str, array: Any) -> np.ndarray | None:
         """The values, unless they are on a GPU."""
         return None
 

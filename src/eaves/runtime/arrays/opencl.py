@@ -19,7 +19,7 @@ class OpenCLKind(Kind):
         address, writable = _locate(array)
         return address, (array.dtype, array.shape, array.strides, address % ALIGNMENT, writable, _device(array))
 
-    def describe(self, array: Any) -> Operand:
+    def describe(self, name: str, array: Any) -> Operand:
         address, writable = _locate(array)
         dtype, swapped = native(array.dtype)
         return Operand(_device(array), address, dtype, array.shape, array.strides, writable, swapped)

@@ -3,12 +3,13 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from eaves.runtime.arrays.host import packed
 from eaves.runtime.arrays.kind import Allocator, Device, Kind, Operand, refuse_upload_in_capture
@@ -18,51 +19,65 @@ from eaves.runtime.view import ALIGNMENT, View
 TORCH_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
 
+LOW_ADDRESS = 1 << 40
+"""No offset in a storage is this large, and few addresses are this small."""
+
 _HUGE_PAGE = 2 << 20
 
 
 class TensorKind(Kind):
     def identify(self, array: torch.Tensor) -> tuple[int, Hashable]:
         address = array.data_ptr()
-        return address, (array.dtype, array.shape, array.stride(), address % ALIGNMENT, array.device, array.is_neg())
+        phase = None if _is_freed(array, address) else address % ALIGNMENT
+        return address, (array.dtype, array.shape, array.stride(), phase, array.device, array.is_neg())
 
-    def describe(self, array: torch.Tensor) -> Operand:
+    def describe(self, name: str, array: torch.Tensor) -> Operand:
         if array.dtype not in NUMPY_TYPES:
-            raise TypeError(f"tensors must have dtype {FLOAT_NAMES}, not {array.dtype}")
+            raise TypeError(f"{name} must have dtype {FLOAT_NAMES}, not {array.dtype}")
         if array.is_neg():
-            raise ValueError("a lazily negated tensor cannot be used here: call resolve_neg() on it")
+            raise ValueError(f"{name} is lazily negated, which will not do here: call resolve_neg() on it")
+        if array.numel() and _is_freed(array, array.data_ptr()) and not array.is_meta:
+            raise ValueError(f"{name} must have memory for its {array.numel()} elements, but its storage is empty")
         dtype = NUMPY_TYPES[array.dtype]
         strides = tuple(stride * dtype.itemsize for stride in array.stride())
-        return Operand(_device(array.device), array.data_ptr(), dtype, tuple(array.shape), strides)
+        return Operand(_device(name, array.device), array.data_ptr(), dtype, tuple(array.shape), strides)
 
     def allocator(self, lead: torch.Tensor, view: View) -> Allocator:
-        shape, strides, dtype = view.shape, view.strides, TORCH_TYPES[view.dtype]
-        # Each keyword costs PyTorch a third of a microsecond to parse.
-        make: Any = torch.Tensor.new_empty_strided
-        make = make if dtype == lead.dtype else partial(make, dtype=dtype)
-        huge = sys.platform == "linux" and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
+        make, index = self.maker(lead, view), lead.get_device()
 
         def allocate(lead: torch.Tensor) -> tuple[torch.Tensor, int]:
-            tensor = make(lead, shape, strides)
-            address = tensor.data_ptr()
-            if huge:
-                _ask_for_huge_pages(address, view.nbytes)
-            return tensor, address
+            if index < 0 or torch._C._cuda_getDevice() == index:
+                tensor = make()
+            else:
+                with torch.cuda.device(index):
+                    tensor = make()
+            return tensor, tensor.data_ptr()
 
         return allocate
+
+    def maker(self, lead: torch.Tensor, view: View) -> Callable[[], torch.Tensor]:
+        """Allocates as Inductor's code does, in half the time of `empty_strided`. On CUDA, on the current device."""
+        empty = _empty_strided_cpu if lead.is_cpu else _empty_strided_cuda
+        make = partial(empty, view.shape, view.strides, TORCH_TYPES[view.dtype])
+        is_huge = sys.platform == "linux" and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
+        return (lambda: _on_huge_pages(make())) if is_huge else make
 
     def upload(self, name: str, array: np.ndarray, lead: torch.Tensor) -> Any:
         return array if lead.is_cpu else to_tensor(name, array, lead.device)
 
     def stream(self, arrays: list[Any], changed: list[int]) -> tuple[int, bool] | int:
         index = arrays[0].get_device()
-        return (torch.get_num_threads(), True) if index < 0 else torch._C._cuda_getCurrentRawStream(index)
+        return team() if index < 0 else torch._C._cuda_getCurrentRawStream(index)
 
-    def on_host(self, array: torch.Tensor) -> np.ndarray | None:
+    def on_host(self, name: str, array: torch.Tensor) -> np.ndarray | None:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True) if array.is_cpu else None
 
     def mark_written(self, array: torch.Tensor) -> None:
-        torch.autograd.graph.increment_version(array)
+        torch._C._increment_version((array,))
+
+
+def team() -> tuple[int, bool]:
+    return torch.get_num_threads(), True
 
 
 def to_tensor(name: str, array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -76,7 +91,12 @@ def to_tensor(name: str, array: np.ndarray, device: torch.device) -> torch.Tenso
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
-def _device(device: torch.device) -> Device:
+def _is_freed(tensor: torch.Tensor, address: int) -> bool:
+    """FSDP, for one, empties the storage of tensors that keep their shape. Their address is then only their offset."""
+    return address < LOW_ADDRESS and address == tensor.storage_offset() * tensor.itemsize
+
+
+def _device(name: str, device: torch.device) -> Device:
     if device.type == "cpu":
         from eaves.runtime.cpu.device import processor
 
@@ -85,16 +105,17 @@ def _device(device: torch.device) -> Device:
         from eaves.runtime.gpu.cuda import cuda_device
 
         return cuda_device(device.index)
-    raise ValueError(f"tensors beside an array on the CPU or on CUDA must be there too, not on {device}")
+    raise ValueError(f"{name} must be on the CPU or on CUDA, with the other arrays, not on {device}")
 
 
 _libc = ctypes.CDLL(None)
 
 
-def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """Faulting in small pages costs more than a kernel does. NumPy asks for huge ones itself; PyTorch does not."""
-    skip = -address % mmap.PAGESIZE
-    _libc.madvise(ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip), mmap.MADV_HUGEPAGE)
+    skip = -tensor.data_ptr() % mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 KIND = TensorKind()

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from eaves.runtime import checks
+from eaves.runtime.view import ceil_div
 
 # A launch is one block of 64-bit words: these, then the kernel's arguments.
 NEXT_TASK, TASK_COUNT, CHUNK, IS_OPEN, BUSY_THREADS, HEADER_WORDS = range(6)
@@ -88,7 +89,7 @@ def run(entry: Entry, block: "array[int]", nbytes: int, threads: int, prefer_ope
     parallel = _openmp_parallel() if prefer_openmp and not _forked else None
     # Small work is cut once for each thread, so that a core meets the same data, in its own cache, at each launch.
     shares = threads if parallel and nbytes < threads * _STAYS_IN_CACHE else threads * _CHUNKS_PER_THREAD
-    block[CHUNK] = -(-tasks // shares)
+    block[CHUNK] = ceil_div(tasks, shares)
     if parallel:
         block[IS_OPEN] = 1
         return parallel(entry.work, address, threads, 0)

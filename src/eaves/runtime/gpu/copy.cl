@@ -6,8 +6,8 @@ KERNEL copy(GLOBAL destination_t *RESTRICT destination, GLOBAL const source_t *R
             Dims destination_strides, Dims source_strides, Dims shape)
 {
     i64 count = 1;
-    UNROLL for (int axis = 0; axis < AXES; axis++) count *= shape.at[axis];
-    UNROLL for (int item = 0; item < ITEMS; item++) {
+    EACH(axis, AXES) count *= shape.at[axis];
+    EACH(item, ITEMS) {
         const i64 index = (group_id() * ITEMS + item) * GROUP + thread_id();
         const Dims position = unravel(index, shape, AXES);
         if (index < count)

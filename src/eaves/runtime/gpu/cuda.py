@@ -1,7 +1,6 @@
 """Compile with NVRTC, and launch through the CUDA driver."""
 
 import ctypes
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -10,9 +9,10 @@ from typing import Any
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cache import cached
 from eaves.runtime.extras import require
+from eaves.runtime.gpu.launcher import KernelCall, Launcher
 from eaves.runtime.gpu.source import Variant, parameters
 from eaves.runtime.plan import Grid, Launch, Target
-from eaves.runtime.view import View, ceil_div
+from eaves.runtime.view import View
 
 driver: Any = require("cuda.bindings.driver", extra="cuda")
 
@@ -66,19 +66,18 @@ class CudaDevice:
 
     def bind(self, launches: Sequence[Launch]) -> Runner:
         with self._current():
-            calls = [_Call(self._function(launch), launch, self.target) for launch in launches]
-        context = int(self._context)
-        lock = threading.Lock()  # The calls keep their arguments in buffers of their own.
+            return _launcher().bind(int(self._context), [self._call(launch) for launch in launches])
 
-        def run(addresses: list[int], stream: int) -> None:
-            if int(driver.cuCtxGetCurrent()[1]) != context:
-                with self._current():
-                    return run(addresses, stream)
-            with lock:
-                for call in calls:
-                    call(addresses, stream)
-
-        return run
+    def _call(self, launch: Launch) -> KernelCall:
+        assert isinstance(launch.geometry, Grid)
+        packed: list[View | bytes] = []
+        for parameter in parameters(launch.code):
+            value = launch.arguments[parameter.name]
+            if isinstance(value, View):
+                packed.append(value)
+            else:
+                packed.append(bytes(8) if parameter.is_pointer else parameter.pack(value, launch))
+        return KernelCall(int(self._function(launch)), _config(launch.geometry, self.target), packed)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -108,35 +107,9 @@ class CudaDevice:
         return self._functions[variant]
 
 
-class _Call:
-    """One launch, with everything but the addresses and the stream in the form that the driver takes."""
-
-    def __init__(self, function: Any, launch: Launch, target: Target) -> None:
-        self._function = function
-        self._config = _config(launch.geometry, target)  # type: ignore[arg-type]
-        self._stream = 0
-        self._pointers: list[tuple[int, int, int]] = []
-        packed, starts = b"", []
-        for parameter in parameters(launch.code):
-            value = launch.arguments[parameter.name]
-            starts.append(len(packed))
-            if isinstance(value, View):
-                self._pointers.append((len(packed) // 8, value.slot, value.offset))
-            cell = bytes(8) if parameter.is_pointer else parameter.pack(value, launch)
-            packed += cell.ljust(8 * ceil_div(len(cell), 8), b"\0")
-        self._cells = (ctypes.c_uint64 * (len(packed) // 8)).from_buffer_copy(packed)
-        self._table = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self._cells) + start for start in starts))
-        self._table_address = ctypes.addressof(self._table)
-
-    def __call__(self, addresses: list[int], stream: int) -> None:
-        cells = self._cells
-        for cell, slot, offset in self._pointers:
-            cells[cell] = addresses[slot] + offset
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        outcome = driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0)
-        if outcome[0]:
-            _check(outcome)
+@cache
+def _launcher() -> Launcher:
+    return Launcher(ctypes.CDLL("libcuda.so.1"), lambda status: _check((driver.CUresult(status),)))
 
 
 def _config(grid: Grid, target: Target) -> Any:

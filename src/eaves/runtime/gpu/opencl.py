@@ -58,7 +58,7 @@ class OpenCLDevice:
     def bind(self, launches: Sequence[Launch]) -> Runner:
         calls = [_Call(self._kernel(launch), launch) for launch in launches]
 
-        def run(addresses: list[int], submission: Submission) -> None:
+        def run(addresses: Sequence[int], submission: Submission) -> None:
             events = [event for array in submission.arrays if array is not None for event in array.events]
             with self._lock:
                 for call in calls:

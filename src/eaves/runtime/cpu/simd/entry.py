@@ -28,7 +28,7 @@ def trace(launch: Launch) -> str:
     module = ir.Module()
     Trace.real = launch.real
 
-    work = _begin(module, "work")
+    work = _Block(begin(module, "work"))
     work.function.attributes.add("noinline")
     work.add(BUSY_THREADS, 1)
     # A thread that comes late must not touch the arrays: the caller may be gone.
@@ -41,7 +41,7 @@ def trace(launch: Launch) -> str:
     work.add(BUSY_THREADS, -1)
     Trace.builder.ret_void()
 
-    lead = _begin(module, "lead")
+    lead = _Block(begin(module, "lead"))
     lead.add(IS_OPEN, 1)
     Trace.builder.call(work.function, lead.function.args)
     with repeat_while(lambda: lead.read_shared(BUSY_THREADS) != 0):
@@ -71,13 +71,14 @@ class _Block:
         return Trace.builder.gep(self.function.args[0], [I64(word)], source_etype=I64)
 
 
-def _begin(module: Any, name: str) -> _Block:
-    function = ir.Function(module, ir.FunctionType(VOID, [POINTER]), name)
+def begin(module: Any, name: str, result: Any = VOID) -> Any:
+    """Start to emit a function of one pointer."""
+    function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
     function.attributes.add("nounwind")
     first, body = function.append_basic_block("allocations"), function.append_basic_block("start")
     Trace.allocations, Trace.builder = ir.IRBuilder(first), ir.IRBuilder(body)
     Trace.allocations.position_before(Trace.allocations.branch(body))
-    return _Block(function)
+    return function
 
 
 def _tasks(block: _Block) -> Iterator[Value]:

@@ -22,7 +22,7 @@ class Trace:
     builder: Any
     allocations: Any
     """A second builder, in the function's first block: only stack slots made there become registers."""
-    real: DType
+    real: DType = float32
     registers_per_vector = 1
 
 

@@ -7,6 +7,8 @@ typedef float real;
 #endif
 
 #define REAL(literal) ((real)(literal))
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define ROLLED _Pragma("unroll 1")
 
 // The hardware's approximations: good to about 2^-22, and results below the normal range become zero.
 #if ARCH && !REAL_IS_DOUBLE
@@ -69,6 +71,6 @@ INLINE Dims unravel(i64 index, const Dims shape, const int axes)
 INLINE i64 offset_of(const Dims position, const Dims strides, const int axes)
 {
     i64 offset = 0;
-    UNROLL for (int axis = 0; axis < axes; axis++) offset += position.at[axis] * strides.at[axis];
+    EACH(axis, axes) offset += position.at[axis] * strides.at[axis];
     return offset;
 }

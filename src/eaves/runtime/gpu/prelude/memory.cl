@@ -100,7 +100,7 @@ typedef struct {
     uint word[VEC * 2 < 4 ? 4 : VEC * 2];
 } Raw;
 
-#define EACH_LANE(lane) UNROLL for (int lane = 0; lane < VEC; lane++)
+#define EACH_LANE(lane) EACH(lane, VEC)
 #define WORDS_OF(type) ((VEC * BYTES_OF(type) + 3) / 4)
 
 INLINE Vec splat(real value)
@@ -251,6 +251,6 @@ INLINE void hide_words(const int type, Raw *raw)
     // The assembler sees through an empty asm statement, but cannot know that our grids have one dimension.
     uint zero;
     asm("mov.u32 %0, %%ctaid.y;" : "=r"(zero));
-    if (BYTES_OF(type) == 2) UNROLL for (int i = 0; i < WORDS_OF(type); i++) raw->word[i] += zero;
+    if (BYTES_OF(type) == 2) EACH(i, WORDS_OF(type)) raw->word[i] += zero;
 #endif
 }

@@ -43,13 +43,13 @@ INLINE void team_reduce(const int op, real *values, const int count, const int t
     if (team == 1) return;
     const int thread = thread_id();
 #if ARCH
-    UNROLL for (int i = 0; i < count; i++) values[i] = warp_reduce(op, values[i], team < WARP ? team : WARP);
+    EACH(i, count) values[i] = warp_reduce(op, values[i], team < WARP ? team : WARP);
     if (team <= WARP) return;
-    UNROLL for (int i = 0; i < count; i++)
+    EACH(i, count)
         if (thread % WARP == 0) scratch[i * TEAM_SCRATCH + thread / WARP] = values[i];
     sync_group();
     const int warps = team / WARP, first = thread / team * warps;
-    UNROLL for (int i = 0; i < count; i++) {
+    EACH(i, count) {
         const int lanes = warps <= 2 ? 2 : warps <= 4 ? 4 : warps <= 8 ? 8 : warps <= 16 ? 16 : 32;
         const real nothing = op == SUM ? 0 : -INFINITY;
         const real part = thread % lanes < warps ? scratch[i * TEAM_SCRATCH + first + thread % lanes] : nothing;
