@@ -4,6 +4,8 @@ import pytest
 from backends import MAKERS, poison_new_arrays
 from hypothesis import HealthCheck, settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 if os.environ.get("OCLGRIND_DATA_RACES"):
     # Oclgrind cannot run the aliasing hints that inlining leaves, and PyOpenCL's cache would not see these options.
     os.environ.update(OCLGRIND_BUILD_OPTIONS="-Dinline= -Dalways_inline=noinline", PYOPENCL_NO_CACHE="1")

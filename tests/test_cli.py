@@ -40,6 +40,15 @@ def test_check_passes_every_layer():
     assert result.output.count(" ok") == 16
 
 
+def test_onnx_runtime_stores_no_telemetry(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    command = "-m eaves bench --device numpy --peers onnxruntime --op softmax --shape 4,9 --json"
+    run_python(*command.split(), tmp_path / "run")
+    assert "onnxruntime" in Report.load(tmp_path / "run").results[0].timings
+    assert {path.name for path in tmp_path.iterdir()} <= {"run", "eaves"}
+
+
 @pytest.mark.parametrize("command", ["check softmax-rows", "bench --peers none --shape 4,9"])
 def test_a_mismatch_gives_exit_status_1(command, monkeypatch):
     monkeypatch.setattr(eaves, "softmax", eaves.log_softmax)

@@ -1,7 +1,8 @@
 """ONNX Runtime's softmax and LRN on the processor: forward only, in float32."""
 
+import os
+
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper
 
 from eaves.bench.devices.cpu import Cpu
@@ -12,6 +13,10 @@ OPSET, IR_VERSION = 13, 7
 
 
 def contenders(trial: Trial) -> list[Contender]:
+    # Once loaded, it would otherwise store an identifier and report its use to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
     layer, device = trial.layer, trial.device
     if layer.dtype != "float32" or not isinstance(device, Cpu):
         return []
