@@ -13,7 +13,7 @@ from eaves.runtime.view import View
 
 def checked(name: str, bounds: Any, rows: int) -> Any:
     """`starts` or `lengths` for a time axis of so many rows, ready to be an operand. The planner checks the shape."""
-    values = None if bounds is None else _host_integers(name, bounds)
+    values = _host_integers(name, bounds)
     if values is None:
         return bounds
     if name == "lengths":
