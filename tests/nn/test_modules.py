@@ -84,6 +84,16 @@ def test_batch_norm_options(device, options):
         compare(theirs.train(training), ours.train(training), images(device=device))
 
 
+@on_each_device
+@pytest.mark.parametrize("momentum", [None, 0.25])
+def test_only_training_counts_a_batch(device, momentum):
+    norm = eaves.nn.BatchNorm2d(WIDTH, momentum=momentum, device=device)
+    norm.num_batches_tracked.fill_(3)
+    for training in (True, False):
+        norm.train(training)(data(4, device, torch.float32))
+        assert norm.num_batches_tracked == 4
+
+
 @pytest.mark.parametrize(("name", "value"), [("track_running_stats", False), ("num_batches_tracked", None)])
 def test_batch_norm_changed_after_it_was_built(name, value):
     pair = theirs_and_ours("BatchNorm2d", WIDTH, momentum=None)
