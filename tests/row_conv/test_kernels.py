@@ -40,6 +40,7 @@ def expected(backend, on_gpu):
     return CPU if backend.kernels == "cpu" else on_gpu
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("shape", "bounds"), [((3, 200, 1), {"lengths": [200, 0, 77]}), ((1105, 1), {"starts": offsets(*MIXED)})]
 )
