@@ -42,6 +42,7 @@ SMALL = {
     "planes": ((2, 2, 19, 55), float32, 5, WITHIN, (1, [2], 1), (0, 2)),
     "small-planes": ((3, 9, 7, 6), float64, (0, 2), WITHIN, (0, [1, 2], 2), (0, 2)),
     "planes-channels-last": ((1, 9, 45, 24), float32, (1, 2), WITHIN | LAST, (0, [1], 2), (1, 1)),
+    "half-planes-channels-last": ((1, 19, 21, 24), float16, 9, WITHIN | LAST, (0, [1], 4), (1, 1)),
     "volumes": ((1, 1, 5, 23, 31), float32, (2, 1), WITHIN, (0, [1, 2], 1), (1, 2)),
 }
 QUICK = ("channels-last", "planes", "small-planes", "planes-channels-last")

@@ -120,7 +120,8 @@ def hold(plan: Plan, problem: Problem, walked: int) -> Holding:
     # Wide vectors leave room for few rows, of which the halo would be too large a share.
     widest = values // min(2 * halo or 1, length) or 1
     if exchanges == 1 and halo > 2 and not (slides_along_lanes or is_backward):
-        values, widest = 2 * values, 2  # Channels-last planes: the group's narrow slice needs whole sectors.
+        # Channels-last planes: the group's slice of channels needs whole sectors, and narrows as the halo grows.
+        values, widest = 2 * values, 4 if halo > 4 or problem.x.itemsize == 2 else 2
     vec = widest_vector(problem.views, min(widest, most_lanes([problem.x, problem.out])))
     rows = min(values // vec, _VALUES) if length > 1 else 1
     if not exchanges and 0 < halo <= 4 and (is_backward or problem.x.itemsize == 2):
