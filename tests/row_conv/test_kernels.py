@@ -22,6 +22,8 @@ SLIDE = ["slide"], ["slide_backward", "sum_partials"]
 ALONG_TIME = ["along_time"], ["along_time_backward", "sum_partials"]
 LONG = ["blocks"], ["blocks", "slide_backward", "sum_partials"]
 LONG_SILU = ["blocks"], ["blocks", "blocks", "slide_backward", "sum_partials"]
+SPANS = ["spans"], ["spans", "spans_backward", "sum_partials"]
+SPANS_SILU = ["spans"], ["spans", "spans", "spans_backward", "sum_partials"]
 
 GPUS = pytest.mark.parametrize("backend", ["opencl", "cuda", "cupy"], indirect=True)
 
@@ -33,6 +35,7 @@ FULL = {
     "slide": (4, 2, None, SLIDE),
     "along_time": (4, 2, transposed, ALONG_TIME),
     "blocks": (100, 13, None, LONG_SILU),
+    "spans": (100, 13, transposed, SPANS_SILU),
 }
 
 
@@ -97,11 +100,36 @@ def test_more_channels_than_a_job_or_a_group(backend):
     check(backend, case((2, 70, 1100), 20, 0))
 
 
-def test_a_long_transposed_filter_is_turned_first(backend):
-    arguments = case((2, 100, 9), 100, 0, layout=transposed)
-    arguments["weight"] = np.ascontiguousarray(arguments["weight"].T)[:, None]
-    forward, _ = check(backend, arguments)
-    assert forward == (CPU[0] if backend.kernels == "cpu" else ["copy_tiles", "copy_tiles", "blocks", "copy_tiles"])
+def test_only_columns_need_a_long_filter_turned(backend):
+    rows = case((2, 50, 9), 100, 0)
+    rows["weight"] = np.ascontiguousarray(rows["weight"].T)[:, None]
+    assert check(backend, rows)[0] == expected(backend, (["copy_tiles", "blocks"], None))[0]
+    assert check(backend, rows | {"x": transposed(rows["x"])}) == expected(backend, SPANS)
+
+
+def test_a_long_filter_takes_short_transposed_sequences_as_they_lie(backend):
+    assert check(backend, case((5, 20, 9), 100, 0, layout=transposed)) == expected(backend, LONG)
+
+
+@pytest.mark.sanitize
+@GPUS
+@pytest.mark.parametrize(("time", "context", "step"), [(1001, 31, 17), (250, 150, 9)])
+def test_spans_in_several_rounds_and_passes(backend, time, context, step):
+    arguments = case((2, time, 2), context, 20, bfloat16, full=True, layout=transposed, lengths=np.array([time, 97]))
+    with eaves.explain() as launches:
+        assert check(backend, arguments | {"activation": None}) == SPANS
+    assert launches[0].constants["STEP"] == step
+
+
+@GPUS
+def test_spans_keep_an_infinity_to_its_windows_when_times_lie_apart(backend):
+    arguments = case((2, 160, 3), 35, 7, layout=transposed)
+    arguments["x"][0, 100, 1] = np.inf
+    given = on(backend, arguments)
+    with eaves.explain() as launches:
+        y = backend.get(eaves.row_conv(**given | {"x": given["x"][:, ::2]}))
+    assert [(launch.kernel, launch.constants["DENSE"]) for launch in launches] == [("spans", False)]
+    assert_close(y, reference.row_conv(**arguments | {"x": arguments["x"][:, ::2]}))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
@@ -121,17 +149,20 @@ def test_a_filter_too_long_for_the_stack_or_one_run(backend):
 @pytest.mark.parametrize(
     ("shape", "bounds"), [((1900, 300), {"starts": offsets(873, 0, 1000, 27)}), ((4, 475, 300), {})]
 )
-def test_long_silu_goes_slab_by_slab(backend, shape, bounds):
-    _, backward = check(backend, case(shape, 33, 13, full=True, **bounds))
-    assert backward.count("slide_backward") == 3
+@pytest.mark.parametrize(("layout", "sums"), [(None, "slide_backward"), (transposed, "spans_backward")])
+def test_long_silu_goes_slab_by_slab(backend, shape, bounds, layout, sums):
+    _, backward = check(backend, case(shape, 33, 13, full=True, layout=layout, **bounds))
+    assert backward.count(sums) == 3
 
 
-@pytest.mark.parametrize("layout", [None, transposed])
-def test_long_sums_of_like_terms_stay_accurate(backend, layout):
-    rows, x = 1_500_000, np.full((1_500_000, 3), 0.1, float32)
+@pytest.mark.parametrize(
+    ("layout", "rows", "context"), [(None, 1_500_000, 3), (transposed, 1_500_000, 3), (transposed, 1_500_001, 9)]
+)
+def test_long_sums_of_like_terms_stay_accurate(backend, layout, rows, context):
+    x = np.full((rows, 3), 0.1, float32)
     x, dy = (backend.put(layout(array) if layout else array) for array in (x, np.ones_like(x)))
-    dweight = eaves.row_conv_backward(dy, x, np.ones((3, 3), float32), lookback=1).dweight
-    total = np.array([[rows - 1], [rows], [rows - 1]]) * np.full(3, float(float32.type(0.1)))
+    dweight = eaves.row_conv_backward(dy, x, np.ones((context, 3), float32), lookback=1).dweight
+    total = (rows - abs(np.arange(context)[:, None] - 1)) * np.full(3, float(float32.type(0.1)))
     assert_close(backend.get(dweight), Expected(total, total))
 
 
@@ -163,7 +194,7 @@ def test_results_keep_the_memory_order_of_x(backend):
 @pytest.mark.parametrize("wrt", [("x",), ("weight",), ("bias",), ("state",), ()])
 def test_each_gradient_alone(backend, kernel, wrt):
     context, lookback, layout, _ = FULL[kernel]
-    arguments = case((120, 40), context, lookback, full=True, layout=layout, starts=offsets(50, 0, 70))
+    arguments = case((140, 40), context, lookback, full=True, layout=layout, starts=offsets(50, 0, 90))
     _, backward = check(backend, arguments, wrt=wrt)
     assert ("sum_partials" in backward) == (wrt in [("weight",), ("bias",)])
 
@@ -196,6 +227,7 @@ def test_outputs_that_go_round_the_cache(backend):
 
 def test_small_device(small_device):
     assert check(small_device, case((2, 600, 40), 4, 2, full=True, layout=transposed)) == ALONG_TIME
+    assert check(small_device, case((2, 500, 3), 31, 2, layout=transposed)) == SPANS
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl"])
@@ -206,6 +238,7 @@ def test_small_device(small_device):
         *(((64, 900, 512), context, None) for context in (4, 20, 32, 80, 128, 800)),
         ((4000, 16, 512), 32, (0, 2, 1)),
         ((16, 2048, 1024), 4, (0, 2, 1)),
+        *(((64, 900, 512), context, (0, 2, 1)) for context in (31, 87, 800)),
     ],
 )
 def test_plans_need_little_scratch_and_respect_the_device(backend, silu, shape, context, order):
@@ -229,13 +262,15 @@ GARBAGE = [[0, 2**31 - 1, -5, 40], [7, 30, 10, 20], [-(2**31)] * 4, [50, 40, 30,
 def test_garbage_bounds_touch_nothing_else(backend, kernel):
     """The guard bands and the sanitizers see stray accesses."""
     context, lookback, layout, _ = FULL[kernel]
-    packed = on(backend, case((44, 4), context, lookback, full=True, layout=layout, starts=offsets(44, 0, 0)))
-    padded = on(backend, case((4, 12, 4), context, lookback, full=True, layout=layout))
+    packed = on(backend, case((132, 4), context, lookback, full=True, layout=layout, starts=offsets(132, 0, 0)))
+    padded = on(backend, case((4, 44, 4), context, lookback, full=True, layout=layout))
     for number, values in enumerate(GARBAGE):
         bounds = np.array(values, np.int32) if number % 2 else np.array(values) << (32 if number == 0 else 0)
         for given in (packed | {"starts": backend.put(bounds)}, padded | {"lengths": backend.put(bounds)}):
             y, dx = (backend.put(np.nan * backend.get(given["x"])) for _ in range(2))
-            eaves.row_conv(**given, out=y)
+            with eaves.explain() as launches:
+                eaves.row_conv(**given, out=y)
+            assert launches[-1].kernel == kernel
             eaves.row_conv_backward(given["x"], **given, out=(dx, None, None, None))
             for result in map(backend.get, (y, dx)):
                 assert np.isfinite(result).all()

@@ -84,6 +84,9 @@ def _row_conv_shapes(size: int) -> Iterator[Workload]:
     yield _batch_of(size, "rowconv-padded", "row_conv", [2048, 2048], "bfloat16", **causal)
     yield _batch_of(size, "rowconv-transposed", "row_conv", [2048, 2048], "bfloat16", **mamba)
     yield _batch_of(size, "rowconv-mamba", "row_conv", [2048, 2048], "bfloat16", bias=True, activation="silu", **mamba)
+    for model, context in (("conformer", 31), ("quartznet", 51)):
+        centred = {"layout": "transposed", "context": context, "lookback": context // 2}
+        yield _batch_of(size, f"rowconv-{model}", "row_conv", [1001, 512], "float32", **centred)
 
 
 def _batch_norm_shapes(size: int) -> Iterator[Workload]:

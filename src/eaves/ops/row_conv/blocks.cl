@@ -3,9 +3,6 @@
 // Long filters. A thread keeps ROWS results in registers and goes through the taps, TAPS at a time. The tiles of a
 // stack follow one another, so that they find each other's rows, and the weights, in the cache.
 
-// What becomes of a sum. SLOPE gives the gradient before the activation.
-enum { IDENTITY, ACTIVATE, SLOPE };
-
 // Add the taps [first, stop) to the results at the times from `t`.
 INLINE void add_taps(Vec *sums, const Signal signal, const Track weight, int t, int first, int stop)
 {
@@ -25,13 +22,14 @@ INLINE void add_taps(Vec *sums, const Signal signal, const Track weight, int t, 
 }
 
 // `head` takes the results at the `context - 1 - lookback` times before each sequence: the state's gradient.
+// With SLOPE, `out` gets the gradient before the activation.
 KERNEL blocks(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL const weight_t *RESTRICT weight,
               GLOBAL const bias_t *bias, GLOBAL const dy_t *dy, GLOBAL out_t *RESTRICT out, GLOBAL head_t *head,
               GLOBAL const char *bounds, Dims x_strides, Dims state_strides, Dims weight_strides, Dims bias_strides,
               Dims dy_strides, Dims out_strides, Dims head_strides, Dims cut, Dims tiling, int context, int lookback,
               real accumulate)
 {
-    const Place place = place_of(tiling, true);
+    const Place place = place_of(group_id() * GROUP + thread_id(), tiling, true);
     const i64 tile = place.band * tiling.at[STACK] + place.level;
     if (!has_work(tiling, tile, place.channel)) return;
     const int lookahead = context - 1 - lookback;
@@ -59,10 +57,10 @@ KERNEL blocks(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL 
             }
 
             Vec gradients[ROWS];
-            if (FINISH == SLOPE) read_rows(gradients, ROWS, track_of(dy, segment, place.channel), t, 0, written);
+            if (SLOPE) read_rows(gradients, ROWS, track_of(dy, segment, place.channel), t, 0, written);
             EACH(i, ROWS) EACH_LANE(lane) {
-                if (FINISH == ACTIVATE) sums[i].at[lane] = silu(sums[i].at[lane]);
-                if (FINISH == SLOPE) sums[i].at[lane] = gradients[i].at[lane] * silu_slope(sums[i].at[lane]);
+                if (SILU && !SLOPE) sums[i].at[lane] = silu(sums[i].at[lane]);
+                if (SLOPE) sums[i].at[lane] = gradients[i].at[lane] * silu_slope(sums[i].at[lane]);
             }
             write_rows(sums, ROWS, track_of(out, segment, place.channel), t, 0, written, accumulate);
             if (HEAD && t < 0)

@@ -1,51 +1,10 @@
-#include "tracks.cl"
+#include "tiling.cl"
 
 // For kernels whose neighbouring threads take neighbouring channels, VEC each, and walk down the rows in blocks.
-
-// What `Dims tiling` holds. ACROSS threads lie side by side, and STACK such lines over the same channels follow them.
-enum { FIRST_ROW, STOP_ROW, TILE_ROWS, WIDTH, ACROSS, STACK };
-
-typedef struct {
-    i64 channel, band;
-    int level;  // In the stack.
-} Place;
-
-INLINE Place place_of(const Dims tiling, const bool is_stacked)
-{
-    const u64 index = group_id() * GROUP + thread_id(), across = tiling.at[ACROSS], stack = tiling.at[STACK];
-    const u64 line = index / across;
-    Place place = {(i64)(index - line * across) * VEC, (i64)line, 0};
-    if (is_stacked) {
-        const u64 blocks = (tiling.at[WIDTH] / VEC + across - 1) / across, pile = line / stack;
-        place.level = line - pile * stack, place.band = pile / blocks;
-        place.channel += (pile - place.band * blocks) * across * VEC;
-    }
-    return place;
-}
-
-// There is a first tile even if there are no rows.
-INLINE bool has_work(const Dims tiling, i64 tile, i64 channel)
-{
-    const i64 start = tiling.at[FIRST_ROW] + tile * tiling.at[TILE_ROWS];
-    return channel < tiling.at[WIDTH] && (tile == 0 || start < tiling.at[STOP_ROW]);
-}
-
-INLINE Walk walk_tile(GLOBAL const char *bounds, const Dims cut, const Dims tiling, i64 tile)
-{
-    const i64 start = tiling.at[FIRST_ROW] + tile * tiling.at[TILE_ROWS];
-    return walk_from(walk_of(bounds, cut), start, min_i64(start + tiling.at[TILE_ROWS], tiling.at[STOP_ROW]));
-}
 
 INLINE void add_product(Vec *sum, const Vec a, const Vec b)
 {
     EACH_LANE(lane) sum->at[lane] = fma(a.at[lane], b.at[lane], sum->at[lane]);
-}
-
-// A bit for each of the `count` times from `first` that lies in [low, high).
-INLINE uint mask_of(const int count, int first, int low, int high)
-{
-    const int from = min(max(low - first, 0), count), to = min(max(high - first, from), count);
-    return (uint)(((u64)1 << to) - ((u64)1 << from));
 }
 
 // The rows at the `count` times from `first`. Those outside [low, high) are not read, and count as zeros.

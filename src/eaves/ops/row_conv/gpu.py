@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from eaves.ops.row_conv import gpu_along_time
+from eaves.ops.row_conv import gpu_along_time, gpu_spans
 from eaves.ops.row_conv.gpu_arguments import grid_of, sequence_arguments, strided
 from eaves.ops.row_conv.gpu_columns import blocks, slide, slide_backward
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
@@ -15,14 +15,17 @@ from eaves.runtime.view import View, ceil_div
 SUM_PARTIALS, LAST_ROWS = (kernel_beside(__file__, name) for name in ("sum_partials", "last_rows"))
 
 _SHORTEST_SIGNAL = 64
+_LONGEST_CACHED_SEQUENCE = 40
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     along_time = _goes_along_time(problem)
     problem = _prepared(plan, problem, along_time)
-    staged = _turned(plan, out, along_time, is_read=accumulate != 0)
-    if along_time:
+    staged = _turned(plan, problem, out, along_time, is_read=accumulate != 0)
+    if along_time and gpu_along_time.is_faster(problem, staged):
         gpu_along_time.forward(plan, problem, staged, accumulate)
+    elif along_time:
+        gpu_spans.spans(plan, problem, range(problem.sequences.rows), accumulate, out=staged)
     elif _slides(plan, problem):
         slide(plan, problem, staged, accumulate)
     else:
@@ -33,10 +36,15 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
     along_time = _goes_along_time(problem)
-    problem, dy = _prepared(plan, problem, along_time), _turned(plan, dy, along_time)
-    staged = targets._replace(dx=targets.dx and _turned(plan, targets.dx, along_time, is_read=accumulate != 0))
-    solve = gpu_along_time.backward if along_time else _short_backward if problem.is_short else _long_backward
-    if partials := solve(plan, problem, dy, staged, accumulate):
+    problem, dy = _prepared(plan, problem, along_time), _turned(plan, problem, dy, along_time)
+    staged = targets._replace(dx=targets.dx and _turned(plan, problem, targets.dx, along_time, is_read=accumulate != 0))
+    if along_time and gpu_along_time.is_faster_backward(problem, dy, staged.dx):
+        partials = gpu_along_time.backward(plan, problem, dy, staged, accumulate)
+    elif problem.is_short and not along_time:
+        partials = _short_backward(plan, problem, dy, staged, accumulate)
+    else:
+        partials = _backward_in_parts(plan, problem, dy, staged, accumulate, along_time)
+    if partials:
         _sum_partials(plan, problem, partials, targets, accumulate)
     if targets.dx and staged.dx and staged.dx is not targets.dx:
         copy(plan, targets.dx, staged.dx)
@@ -52,14 +60,20 @@ def _slides(plan: Plan, problem: Problem) -> bool:
     return problem.is_short or (not problem.is_long and plan.target.arch > 0 and plan.real == float32)
 
 
+def _suits_columns_anyhow(problem: Problem) -> bool:
+    """A long filter reads a sequence of a few cache lines so often that its layout hardly counts."""
+    return not problem.is_short and problem.sequences.mean_length <= _LONGEST_CACHED_SEQUENCE
+
+
 def _goes_along_time(problem: Problem) -> bool:
     is_one_long_channel = problem.width == 1 and problem.sequences.mean_length >= _SHORTEST_SIGNAL
-    return (runs_along_time(problem.x) or is_one_long_channel) and problem.is_short and problem.x.size > 0
+    has_time_fastest = runs_along_time(problem.x) or is_one_long_channel
+    return has_time_fastest and problem.x.size > 0 and not _suits_columns_anyhow(problem)
 
 
-def _turned(plan: Plan, view: View, along_time: bool, *, is_read: bool = True) -> View:
+def _turned(plan: Plan, problem: Problem, view: View, along_time: bool, *, is_read: bool = True) -> View:
     """The view, or a copy if neighbouring threads would otherwise step across its slow axis."""
-    if not runs_along_time(view.permute((0, 2, 1)) if along_time else view):
+    if _suits_columns_anyhow(problem) or not runs_along_time(view.permute((0, 2, 1)) if along_time else view):
         return view
     order = (0, 2, 1) if along_time else (0, 1, 2)
     turned = copy_of(plan, view, order) if is_read else plan.empty(view.shape, view.dtype, order)
@@ -67,11 +81,11 @@ def _turned(plan: Plan, view: View, along_time: bool, *, is_read: bool = True) -
 
 
 def _prepared(plan: Plan, problem: Problem, along_time: bool) -> Problem:
-    """Long filters read their weights again and again, so those too must lie side by side."""
+    """Columns read a long filter's weights again and again, so those too must lie side by side."""
     weight = problem.weight
-    if not problem.is_short and runs_along_time(weight):
+    if not (problem.is_short or along_time) and runs_along_time(weight):
         weight = copy_of(plan, weight, (0, 1))
-    return replace(problem, x=_turned(plan, problem.x, along_time), weight=weight)
+    return replace(problem, x=_turned(plan, problem, problem.x, along_time), weight=weight)
 
 
 def _fuses(problem: Problem) -> bool:
@@ -87,28 +101,34 @@ def _short_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, ac
     return slide_backward(plan, problem, dy, targets, rows, accumulate)
 
 
-def _long_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
-    """With SiLU, the gradient before it goes through scratch space, a slab of rows at a time."""
+def _backward_in_parts(
+    plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float, along_time: bool
+) -> View | None:
+    """The rows' gradients, then the sums. The gradient before SiLU goes through scratch space, a slab at a time."""
     rows, width = problem.sequences.rows, problem.width
-    slab = max(rows, 1)
+    slab, share = max(rows, 1), 0.04 if problem.silu else 0.08
     if problem.silu:
-        slab = min(slab, max(problem.scratch_bytes(0.04) // (width * plan.real.itemsize), problem.context))
-        scratch = plan.empty((min(slab + problem.context - 1, max(rows, 1)), width), plan.real)
+        slab = min(slab, max(problem.scratch_bytes(share) // (width * plan.real.itemsize), problem.context))
+        shape = (min(slab + problem.context - 1, max(rows, 1)), width)
+        scratch = plan.empty(shape, plan.real, (1, 0) if along_time else (0, 1))
+    convolve = gpu_spans.spans if along_time else blocks
     linear, sums, partials = replace(problem, silu=False), targets._replace(dx=None, dstate=None), None
     for start in range(0, max(rows, 1), slab):
         own, dz = range(start, min(start + slab, rows)), dy
         if problem.silu:
             needed = range(max(start - problem.lookahead, 0), min(own.stop + problem.lookback, rows))
             needed = needed if targets.wants_rows else own
-            pitch = 0 if problem.sequences.starts else problem.sequences.time * width
-            dz = scratch.narrow(0, -needed.start, rows).with_axes(dy.shape, (pitch, width, 1))
-            blocks(plan, problem, needed, 0.0, out=dz, dy=dy)
-        if targets.wants_rows and _slides(plan, problem) and not problem.silu:
+            pitch = 0 if problem.sequences.starts else problem.sequences.time * scratch.strides[0]
+            dz = scratch.narrow(0, -needed.start, rows).with_axes(dy.shape, (pitch, *scratch.strides))
+            convolve(plan, problem, needed, 0.0, out=dz, dy=dy)
+        if targets.wants_rows and _slides(plan, problem) and not (problem.silu or along_time):
             slide_backward(plan, problem, dz, targets._replace(dweight=None, dbias=None), own, accumulate)
         elif targets.wants_rows:
-            blocks(plan, problem.mirrored(dz), own, accumulate, out=targets.dx, head=targets.dstate)
-        if targets.wants_sums:
-            partials = slide_backward(plan, linear, dz, sums, own, 0.0, partials, 0.04 if problem.silu else 0.08)
+            convolve(plan, problem.mirrored(dz), own, accumulate, out=targets.dx, head=targets.dstate)
+        if targets.wants_sums and along_time:
+            partials = gpu_spans.spans_backward(plan, linear, dz, own, partials, share)
+        elif targets.wants_sums:
+            partials = slide_backward(plan, linear, dz, sums, own, 0.0, partials, share)
     return partials
 
 

@@ -10,7 +10,6 @@ from eaves.runtime.plan import Plan
 from eaves.runtime.view import View, ceil_div
 
 SLIDE, SLIDE_BACKWARD, BLOCKS = (kernel_beside(__file__, name) for name in ("slide", "slide_backward", "blocks"))
-IDENTITY, ACTIVATE, SLOPE = range(3)
 
 _WALKING_REGISTERS = 56
 """What a thread needs for addresses and for finding its way through the sequences."""
@@ -58,7 +57,7 @@ def slide_backward(
 ) -> View | None:
     """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
     is_stacked = targets.wants_sums and not problem.is_short
-    taps = _stack_taps(problem.context) if is_stacked else problem.context
+    taps = problem.stack_taps if targets.wants_sums else problem.context
     stack, width = ceil_div(problem.context, taps), problem.width
     reads_x = targets.wants_sums or problem.silu
     # The window of x, the weights' sums, the unfinished dx, and the weights.
@@ -74,7 +73,7 @@ def slide_backward(
     if earlier:
         most_tiles = earlier.shape[0]
     elif targets.wants_sums:
-        most_tiles = problem.scratch_bytes(scratch_share) // (stack * (taps + 1) * width * plan.real.itemsize) or 1
+        most_tiles = problem.most_tiles(scratch_share, stack * (taps + 1) * plan.real.itemsize)
     tile_rows = _tile_rows(plan, problem, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
     tiles = ceil_div(len(rows), tile_rows) or 1
     partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
@@ -108,19 +107,11 @@ def blocks(
     tile_rows = min(block_rows, problem.sequences.mean_length)
     bands = ceil_div(len(rows), tile_rows * stack) or 1
     run = _LONGEST_RUN // 2 if problem.context > _LONGEST_RUN else 0
-    constants = {
-        "ROWS": block_rows,
-        "TAPS": taps,
-        "RUN": run,
-        "FINISH": SLOPE if dy else ACTIVATE if problem.silu else IDENTITY,
-        "STATE": problem.state is not None,
-        "HEAD": head is not None,
-        "BLENDS": accumulate != 0,
-    }
+    constants = {"ROWS": block_rows, "TAPS": taps, "RUN": run, "SLOPE": dy is not None, "HEAD": head is not None}
     plan.launch(
         BLOCKS,
         grid_of(plan, bands * ceil_div(problem.width, across) * stack * across, 3 if run else 4),
-        constants,
+        flags(problem, accumulate) | constants,
         **inputs(problem, dy=dy, out=out, head=head),
         tiling=(rows.start, rows.stop, tile_rows, problem.width, across, stack),
         context=problem.context,
@@ -152,8 +143,3 @@ def _tile_rows(plan: Plan, problem: Problem, column: Column, rows: int, threads:
     if length < column.rows:  # As in decoding: each sequence costs a block, and none needs a halo.
         return ceil_div(tile_rows, length) * length
     return ceil_div(max(tile_rows, halo) + halo, column.rows) * column.rows - halo
-
-
-def _stack_taps(context: int) -> int:
-    """How many taps of a long filter one thread sums."""
-    return min((32, 28, 24, 20), key=lambda taps: ceil_div(context, taps) * (taps + 2))

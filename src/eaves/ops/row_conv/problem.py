@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from eaves.runtime.view import View
+from eaves.runtime.view import View, ceil_div
 
 LONGEST_COMPILED_CONTEXT = 96
 """GPU kernels may be compiled for each context up to this one, and hold its taps in registers."""
@@ -78,6 +78,13 @@ class Problem:
         """Whether a GPU's thread has the registers for all the gradients at once."""
         return not self.is_long and self.context <= 32
 
+    @property
+    def stack_taps(self) -> int:
+        """How many taps a GPU's thread sums the gradients of. A stack of threads covers a long filter."""
+        if self.is_short:
+            return self.context
+        return min((32, 28, 24, 20), key=lambda taps: ceil_div(self.context, taps) * (taps + 2))
+
     def trimmed(self) -> "Problem":
         """Without the taps that reach past all the data. Compiled contexts stay whole, so as to compile only once."""
         if self.context <= LONGEST_COMPILED_CONTEXT:
@@ -95,6 +102,10 @@ class Problem:
     def scratch_bytes(self, share: float) -> int:
         """This share of the input, or what a small one may take."""
         return max(int(self.x.nbytes * share), 1 << 20)
+
+    def most_tiles(self, share: float, channel_bytes: int) -> int:
+        """That fit that scratch space, if each keeps so many bytes of sums for every channel."""
+        return self.scratch_bytes(share) // (channel_bytes * self.width) or 1
 
 
 def runs_along_time(view: View) -> bool:

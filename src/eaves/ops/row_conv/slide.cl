@@ -27,7 +27,7 @@ KERNEL slide(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
              Dims state_strides, Dims weight_strides, Dims bias_strides, Dims out_strides, Dims cut, Dims tiling,
              int lookback, real accumulate)
 {
-    const Place place = place_of(tiling, false);
+    const Place place = place_of(group_id() * GROUP + thread_id(), tiling, false);
     if (!has_work(tiling, place.band, place.channel)) return;
     const int lookahead = TAPS - 1 - lookback;
     Vec weights[TAPS], seed;
@@ -79,7 +79,7 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
                       Dims dy_strides, Dims state_strides, Dims weight_strides, Dims bias_strides, Dims dx_strides,
                       Dims dstate_strides, Dims cut, Dims tiling, int lookback, real accumulate, int resumes)
 {
-    const Place place = place_of(tiling, STACKED);
+    const Place place = place_of(group_id() * GROUP + thread_id(), tiling, STACKED);
     if (!has_work(tiling, place.band, place.channel)) return;
     const int behind = lookback - place.level * TAPS, ahead = TAPS - 1 - behind;
     Vec weights[TAPS], seed, sums[TAPS + 1];

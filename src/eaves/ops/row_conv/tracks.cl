@@ -72,6 +72,13 @@ INLINE void advance(Track *track)
 #endif
 }
 
+// A bit for each of the `count` times from `first` that lies in [low, high).
+INLINE uint mask_of(const int count, int first, int low, int high)
+{
+    const int from = min(max(low - first, 0), count), to = min(max(high - first, from), count);
+    return (uint)(((u64)1 << to) - ((u64)1 << from));
+}
+
 // One channel of the array `p`, whose strides are `p_strides`, indexed by the segment's times.
 #define track_of(p, segment, channel) track_at(TYPE_OF(p), p, p##_strides, segment.sequence, segment.row, channel)
 
