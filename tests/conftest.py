@@ -41,11 +41,12 @@ def small_device(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_for_cuda_too():
-    """With EAVES_COMPILE_FOR set, compile each plan that OpenCL runs as CUDA too. See nvrtc.py."""
+def compile_for_cuda_too(tmp_path_factory):
+    """With EAVES_COMPILE_FOR set, compile the kernels that OpenCL runs as CUDA too. See nvrtc.py."""
     import nvrtc
 
-    with nvrtc.shadow_opencl():
+    own = tmp_path_factory.getbasetemp()
+    with nvrtc.shadow_opencl(own.parent if "PYTEST_XDIST_WORKER" in os.environ else own):
         yield
 
 

@@ -1,9 +1,11 @@
 """Compile the CUDA kernels without a GPU.
 
-With EAVES_COMPILE_FOR=75,80,90,100, every call that a test makes on OpenCL is also planned for an NVIDIA GPU and
-compiled by NVRTC. The first variant of each kernel is compiled for all those architectures, and the others in turn.
+With EAVES_COMPILE_FOR=75,80,90,100, every call that a test makes on OpenCL is also planned for NVIDIA GPUs.
+NVRTC compiles the first variant of each kernel for all those architectures, and, for one of them in turn, the first
+variant with each further mix of types.
 """
 
+import hashlib
 import os
 from contextlib import contextmanager
 from itertools import count
@@ -24,9 +26,16 @@ def nvidia(arch):
 
 
 @contextmanager
-def shadow_opencl():
+def shadow_opencl(folder):
+    """Test processes that share `folder` share the work."""
     archs = [int(arch) for arch in os.environ.get("EAVES_COMPILE_FOR", "").split(",") if arch]
-    plan, turns, kernels, variants = Planned.plan, count(), set(), set()
+    plan, turns = Planned.plan, count()
+
+    def claim(*key):
+        mark = folder / hashlib.sha256(repr(key).encode()).hexdigest()
+        is_new = not mark.exists()
+        mark.touch()
+        return is_new
 
     def plan_and_compile(self, target, described, options):
         planned = plan(self, target, described, options)
@@ -36,11 +45,10 @@ def shadow_opencl():
             turn = archs[next(turns) % len(archs)]
             for arch in archs:
                 for launch in plan(self, nvidia(arch), described, options)[0].launches:
-                    kernel, variant = (arch, launch.code, launch.geometry.cluster > 1), Variant.of(launch)
-                    if kernel not in kernels or (arch == turn and variant not in variants):
+                    kernel, variant = (launch.code, launch.geometry.cluster > 1), Variant.of(launch)
+                    has_new_types = arch == turn and claim(kernel, sorted({name for _, name in variant.types}))
+                    if claim(kernel, arch) or has_new_types:
                         assert compile_cubin(variant.text(nvidia(arch)), arch)
-                        kernels.add(kernel)
-                        variants.add(variant)
         return planned
 
     with mock.patch.object(Planned, "plan", plan_and_compile):

@@ -159,7 +159,9 @@ def test_running_out_of_memory(backend):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"], indirect=True)
-def test_changing_shapes_do_not_grow_memory(backend):
+def test_changing_shapes_do_not_grow_memory(backend, request):
+    gc.freeze()  # Or each collection walks all that earlier tests left.
+    request.addfinalizer(gc.unfreeze)
     block = backend.put(random((4000, SHAPE[1], 4)))
 
     def objects_after(batches):
