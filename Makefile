@@ -9,7 +9,7 @@ demo: .venv/installed-demo
 	$(BIN)/eaves bench --device numpy --peers numpy softmax-attention lrn-alexnet-1 bn-resnet-56 rowconv-speech
 
 test: .venv/installed-test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

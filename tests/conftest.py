@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ from backends import MAKERS, poison_new_arrays
 from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+gc.set_threshold(50_000)  # PyTorch leaves a heap that is slow to walk.
 
 if os.environ.get("OCLGRIND_DATA_RACES"):
     # Oclgrind cannot run the aliasing hints that inlining leaves, and PyOpenCL's cache would not see these options.

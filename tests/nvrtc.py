@@ -48,7 +48,8 @@ def shadow_opencl(folder):
                     kernel, variant = (launch.code, launch.geometry.cluster > 1), Variant.of(launch)
                     has_new_types = arch == turn and claim(kernel, sorted({name for _, name in variant.types}))
                     if claim(kernel, arch) or has_new_types:
-                        assert compile_cubin(variant.text(nvidia(arch)), arch)
+                        # The code is never run, and optimizing it fully takes twice as long.
+                        assert compile_cubin(variant.text(nvidia(arch)), arch, ofast_compile="mid")
         return planned
 
     with mock.patch.object(Planned, "plan", plan_and_compile):

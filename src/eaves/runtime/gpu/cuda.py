@@ -19,10 +19,10 @@ driver: Any = require("cuda.bindings.driver", extra="cuda")
 _PORTABLE_CLUSTER = 8
 
 
-def compile_cubin(text: str, arch: int) -> bytes:
+def compile_cubin(text: str, arch: int, **settings: str) -> bytes:
     """This needs no GPU."""
     core = require("cuda.core", extra="cuda")
-    options = core.ProgramOptions(arch=f"sm_{arch}", std="c++17")
+    options = core.ProgramOptions(arch=f"sm_{arch}", std="c++17", **settings)
     return bytes(core.Program(text, "c++", options).compile("cubin").code)
 
 
