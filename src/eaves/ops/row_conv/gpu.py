@@ -5,7 +5,7 @@ from dataclasses import replace
 from eaves.ops.row_conv import gpu_along_time, gpu_spans
 from eaves.ops.row_conv.gpu_arguments import grid_of, sequence_arguments, strided
 from eaves.ops.row_conv.gpu_columns import blocks, slide, slide_backward
-from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
+from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.copy import copy, copy_of
 from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside
@@ -106,7 +106,7 @@ def _backward_in_parts(
 ) -> View | None:
     """The rows' gradients, then the sums. The gradient before SiLU goes through scratch space, a slab at a time."""
     rows, width = problem.sequences.rows, problem.width
-    slab, share = max(rows, 1), 0.04 if problem.silu else 0.08
+    slab, share = max(rows, 1), SCRATCH_SHARE / 2 if problem.silu else SCRATCH_SHARE
     if problem.silu:
         slab = min(slab, max(problem.scratch_bytes(share) // (width * plan.real.itemsize), problem.context))
         shape = (min(slab + problem.context - 1, max(rows, 1)), width)

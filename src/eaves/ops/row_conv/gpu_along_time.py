@@ -2,7 +2,7 @@
 
 from eaves.ops.row_conv.gpu_arguments import GROUP, flags, inputs
 from eaves.ops.row_conv.gpu_spans import fills_spans
-from eaves.ops.row_conv.problem import Problem, Targets
+from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Targets
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, widest_vector
 from eaves.runtime.plan import Grid, Plan
 from eaves.runtime.view import View, ceil_div
@@ -65,7 +65,7 @@ def _geometry(
     # Shorter tiles where that is needed to fill the device.
     runs = max(min(runs, problem.x.size // (step * 1024 * plan.target.units)), 1)
     if is_backward:
-        most_tiles = problem.most_tiles(0.08, (problem.context + 1) * plan.real.itemsize)
+        most_tiles = problem.most_tiles(SCRATCH_SHARE, (problem.context + 1) * plan.real.itemsize)
         runs = max(runs, ceil_div(rows, most_tiles * team * step), 4)
     tiles = ceil_div(rows, team * step * runs)
     grid = Grid(ceil_div(tiles * problem.width * team, group), group, resident=resident)

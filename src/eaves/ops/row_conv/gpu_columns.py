@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from eaves.ops.row_conv.gpu_arguments import GROUP, flags, grid_of, inputs
-from eaves.ops.row_conv.problem import Problem, Targets
+from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Targets
 from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import REGISTERS, WARP, kernel_beside, widest_vector
 from eaves.runtime.plan import Plan
@@ -53,7 +53,7 @@ def slide_backward(
     rows: range,
     accumulate: float,
     earlier: View | None = None,
-    scratch_share: float = 0.08,
+    scratch_share: float = SCRATCH_SHARE,
 ) -> View | None:
     """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
     is_stacked = targets.wants_sums and not problem.is_short

@@ -7,6 +7,8 @@ from eaves.runtime.view import View, ceil_div
 
 LONGEST_COMPILED_CONTEXT = 96
 """GPU kernels may be compiled for each context up to this one, and hold its taps in registers."""
+SCRATCH_SHARE = 0.08
+"""Of the input, that a GPU's backward pass plans for. It leaves room under the tenth that is promised."""
 
 
 @dataclass(frozen=True)
