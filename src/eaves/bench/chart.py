@@ -15,6 +15,7 @@ STYLES = {
     "torch": ("PyTorch", "#E69F00"),
     "compile": ("torch.compile", "#D55E00"),
     "cudnn": ("cuDNN", "#009E73"),
+    "fla": ("FLA", "#56B4E9"),
     "onnxruntime": ("ONNX Runtime", "#CC79A7"),
     "numpy": ("NumPy", "#999999"),
 }

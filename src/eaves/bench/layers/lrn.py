@@ -18,9 +18,13 @@ def _shapes(size: int) -> Iterator[Workload]:
         yield batch_of(size, f"lrn-3-channels-{suffix}", "lrn", [3, 224, 224], "float32", layout=layout)
         yield batch_of(size, f"lrn-any-beta-{suffix}", "lrn", [96, 55, 55], "float32", layout=layout, beta=0.6)
         for region in ("across", "within"):
-            for window in (3, 5, 7, 9):
+            for window in (3, 5, 7, 9, 15, 17, 31):
                 name = f"lrn-{region}-{window}-{suffix}"
                 yield batch_of(size, name, "lrn", [96, 55, 55], "float32", layout=layout, size=window, region=region)
+    for channels in (96, 33, 3):
+        for window in (3, 5):
+            name, options = f"lrn-within-{window}-half-{channels}", {"layout": "channels_last", "region": "within"}
+            yield batch_of(size, name, "lrn", [channels, 55, 55], "float16", size=window, **options)
 
 
 @dataclass(kw_only=True)

@@ -27,11 +27,18 @@ def _widths(size: int) -> Iterator[Workload]:
             yield batch_of(size, f"softmax-{dtype}-{width}", "softmax", [width], dtype, series=dtype, position=width)
 
 
+def _columns(size: int) -> Iterator[Workload]:
+    shapes = ((1000, 4096), (2000, 1024), (3000, 9000), (8192, 1024), (100_000, 512), (21_843, 49), (1000, 49), (81, 9))
+    for dtype in ("float32", "bfloat16"):
+        for width, columns in shapes:
+            yield batch_of(size, f"softmax-{dtype}-{width}-by-{columns}", "softmax", [width, columns], dtype, axis=1)
+
+
 @dataclass(kw_only=True)
 class Softmax(Layer):
     op = "softmax"
     reference: ClassVar[Any] = reference
-    sweeps: ClassVar = {"softmax-widths": _widths}
+    sweeps: ClassVar = {"softmax-widths": _widths, "softmax-columns": _columns}
 
     axis: int | Sequence[int] = -1
     log: bool = False

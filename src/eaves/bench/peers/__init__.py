@@ -30,6 +30,7 @@ PEERS = {
     "torch": Peer("pytorch:eager", ("cpu", "cuda"), ("torch",)),
     "compile": Peer("pytorch:compiled", ("cpu", "cuda"), ("torch",)),
     "cudnn": Peer("cudnn:contenders", ("cuda",), ("torch",)),
+    "fla": Peer("fla:contenders", ("cuda",), ("torch", "fla")),
     "onnxruntime": Peer("onnx_runtime:contenders", ("cpu",), ("onnx", "onnxruntime")),
     "numpy": Peer("numpy:contenders", ("cpu",)),
 }
