@@ -101,8 +101,43 @@ def test_sequences_that_end_on_every_row_of_a_tile(backend, kernel):
     ],
 )
 def test_types_and_contexts(backend, context, lookback, dtype, layout, on_gpu):
-    ran = check(backend, case((1112, 72), context, lookback, dtype, layout=layout, starts=offsets(*MIXED, 7)))
+    shape = (1112, 40 if layout else 72)
+    ran = check(backend, case(shape, context, lookback, dtype, layout=layout, starts=offsets(*MIXED, 7)))
     assert on_gpu is None or ran == expected(backend, on_gpu)
+
+
+def constant_of(launches, name):
+    return {launch.constants[name] for launch in launches if name in launch.constants}
+
+
+@pytest.mark.sanitize
+@GPUS
+@pytest.mark.parametrize(
+    ("shape", "bounds"),
+    [((4, 75, 59), {"lengths": np.array([75, 0, 33, 1])}), ((410, 59), {"starts": offsets(*MIXED[:8])})],
+)
+def test_threads_take_the_channels_of_transposed_sequences(backend, shape, bounds):
+    with eaves.explain() as launches:
+        assert check(backend, case(shape, 13, 5, bfloat16, full=True, layout=transposed, **bounds)) == SLIDE
+    assert constant_of(launches, "TRANSPOSED") == {True}
+
+
+@GPUS
+@pytest.mark.parametrize(("shape", "context", "lookback"), [((2, 1001, 32), 32, 31), ((300, 50, 24), 1, 0)])
+def test_transposed_squares_at_the_extremes(backend, shape, context, lookback):
+    assert check(backend, case(shape, context, lookback, layout=transposed)) == SLIDE
+
+
+@pytest.mark.sanitize
+@GPUS
+@pytest.mark.parametrize(
+    ("shape", "context", "bounds"),
+    [((2, 700, 3), 7, {"lengths": np.array([700, 45])}), ((1105, 5), 31, {"starts": offsets(1, 0, 600, 504)})],
+)
+def test_a_block_takes_a_few_interleaved_channels_together(backend, shape, context, bounds):
+    with eaves.explain() as launches:
+        assert check(backend, case(shape, context, 2, bfloat16, full=True, **bounds) | {"activation": None}) == SPANS
+    assert constant_of(launches, "CHANNELS") == {shape[-1]}
 
 
 def test_more_channels_than_a_job_or_a_group(backend):

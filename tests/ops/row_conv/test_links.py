@@ -35,24 +35,29 @@ def linked_case(shape, context, dtype, layout, activation="silu", integers=np.in
     return arguments | {"activation": activation, "seq_idx": numbers(*shape[:2], integers)}
 
 
-@pytest.mark.parametrize(("layout", "kernel"), [(None, "slide"), (transposed, "along_time")])
+@pytest.mark.parametrize(
+    ("layout", "width", "kernel"), [(None, 24, "slide"), (transposed, 20, "along_time"), (transposed, 30, None)]
+)
 @pytest.mark.parametrize(
     ("time", "context", "dtype", "activation", "integers"),
     [
         (1000, 4, bfloat16, "silu", np.int32),
+        (1001, 4, bfloat16, None, np.int32),
+        (1002, 3, bfloat16, "silu", np.int32),
         (333, 9, float32, None, np.int64),
         (88, 32, bfloat16, None, np.int32),
         pytest.param(40, 4, bfloat16, "silu", np.int32, marks=pytest.mark.sanitize),
     ],
 )
-def test_against_the_definition(backend, layout, kernel, time, context, dtype, activation, integers):
-    arguments = linked_case((3, time, 24), context, dtype, layout, activation, integers)
+def test_against_the_definition(backend, layout, width, kernel, time, context, dtype, activation, integers):
+    arguments = linked_case((3, time, width), context, dtype, layout, activation, integers)
     dy, padding = gradient_for(arguments["x"]), arguments["seq_idx"] < 0
     arguments["x"][padding] = dy[padding] = np.nan
     results, ran = run(backend, arguments, dy)
     expected = reference.row_conv(**arguments), *reference.row_conv_backward(dy, **arguments)
     for result, wanted in zip(results, expected, strict=False):
         assert_close(result, wanted)
+    kernel = kernel or ("along_time" if time == 1000 else "slide")
     assert ran[:2] == ["link", "filter_rows" if backend.kernels == "cpu" else kernel]
 
 

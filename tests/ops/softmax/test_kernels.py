@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from backends import FLOATS, LAYOUTS, bfloat16, float16, float32, float64, kernels_of, placed, random
 
 import eaves
@@ -36,7 +37,9 @@ SPLIT = ["summarise_parts", "finish_parts"]
         ((2, 300_001), -1, float32, SPLIT, None),
         ((2, 21, 9, 16), 1, float32, ["columns"], ["columns"]),
         ((2, 150, 3, 5), 1, bfloat16, ["columns"], ["columns"]),
-        ((5000, 72), 0, float16, ["columns"], ["columns", "merge", "columns"]),
+        ((3, 100, 49), 1, float32, ["columns"], ["columns"]),
+        ((21_000, 72), 0, float16, ["columns"], ["columns", "merge", "columns"]),
+        ((2, 5001, 49), 1, bfloat16, ["columns"], ["columns", "merge", "columns"]),
     ],
 )
 def test_each_kernel(backend, shape, axis, dtype, on_cpu, on_gpu, log):
@@ -93,6 +96,22 @@ def test_rows_that_fill_a_cluster(backend, width):
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_columns_that_need_a_large_block(backend):
     assert check(backend, random((2, 1000, 64), float16, scale=4), axis=1, log=True) == ["columns"]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 3000, 72), float32), ((2, 1500, 40), bfloat16), ((2, 999, 49), float32)]
+)
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_columns_that_fill_a_cluster(backend, shape, dtype, log):
+    x = random(shape, dtype, scale=4)
+    x[0, : shape[1] // 2, 1], x[0, -1, 2] = -np.inf, 60
+    with eaves.explain() as launches:
+        eaves.softmax(backend.put(x), 1)
+    if torch.cuda.get_device_capability() >= (9, 0):
+        assert [launch.geometry.cluster > 1 for launch in launches] == [True]
+    check(backend, x, axis=1, log=log)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

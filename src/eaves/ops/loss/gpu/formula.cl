@@ -78,10 +78,12 @@ INLINE Origin origin_at(real maximum, const Scalars scalars)
     return origin;
 }
 
-// exp(d) - 1 for d <= 0, given exp(d).
+// exp(d) - 1 for d <= 0, given exp(d). The error of exp(d) reaches a gap times half the cap, so only a LARGE_CAP needs
+// the series.
 INLINE real quick_expm1(real d, real power)
 {
     if (REAL_IS_DOUBLE) return expm1(d);
+    if (!LARGE_CAP) return power - 1;
     // Choosing among the operands, and not the results, keeps the compiler from making a branch of this.
     const bool is_small = d > -0.5f;
     const real small = is_small ? d : 0;

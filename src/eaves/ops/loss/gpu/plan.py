@@ -28,6 +28,8 @@ _BACKWARD_STEPS = 4
 _SHORT_ROW_BYTES = 128
 _COLUMN_ITEMS = 8
 _TOTAL_ITEMS = 16
+_SMALL_CAP = 32
+_COLUMN_VEC = 4
 
 
 class RowAxes(NamedTuple):
@@ -141,13 +143,16 @@ def _tile_short_rows(problem: Problem, vec: int, target: Target) -> Tiling:
 def _tile_columns(problem: Problem, target: Target) -> Tiling:
     outer = problem.target.ndim
     # Each lane has sums of its own, and eight sets would not fit in the registers.
-    most = min(most_lanes(problem.views), VECTOR_WIDTHS[1])
+    most = min(most_lanes(problem.views), _COLUMN_VEC)
     vec = widest_vector([view.permute([outer, *range(outer)]) for view in problem.views], most)
     threads, across = min(_BLOCK // 2, target.max_threads), problem.rows // vec
-    length = _COLUMN_ITEMS * _steps(problem, ceil_div(problem.classes, _COLUMN_ITEMS), across, target, fewest=8)
+    # The steps are even, so that the last is not mostly empty.
+    steps = ceil_div(problem.classes, _COLUMN_ITEMS)
+    items = ceil_div(problem.classes, steps)
+    length = items * _steps(problem, steps, across, target, fewest=8)
     parts = ceil_div(problem.classes, length)
     grid = Grid(ceil_div(across * parts, threads), threads)
-    return Tiling("columns", grid, {"VEC": vec, "ITEMS": _COLUMN_ITEMS}, parts, length)
+    return Tiling("columns", grid, {"VEC": vec, "ITEMS": items}, parts, length)
 
 
 def _steps(problem: Problem, needed: int, threads: int, target: Target, fewest: int = 1) -> int:
@@ -221,6 +226,7 @@ def _launch(plan: Plan, problem: Problem, tiling: Tiling, **arrays: Argument) ->
     )
     constants = {name.upper(): value for name, value in asdict(problem.formula).items()} | {
         "BACKWARD": problem.dx is not None,
+        "LARGE_CAP": (options.softcap or 0) > _SMALL_CAP,
         "FINISHES": arrays.get("partials") is None,
         "OUTER": target.ndim,
         "TARGET_IS_SIGNED": target.dtype.kind == "i",

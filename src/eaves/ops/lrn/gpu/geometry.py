@@ -1,4 +1,4 @@
-"""The geometry of the `tiles` kernel: the strip that a thread holds, and the tile that a block's threads cover."""
+"""The geometry of `tiles` and `slide`: the strip that a thread holds, and the tile that a block's threads cover."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from eaves.ops.lrn.problem import ANY_BETA, Problem
 from eaves.runtime.gpu.geometry import WARP, most_lanes, resident_blocks, shared_per_block, widest_vector
+from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import ceil_div
 
@@ -14,6 +15,8 @@ BLOCK_THREADS = 256
 _SECTOR_BYTES = 32
 _VALUES = 16
 """How many float32 results a thread makes, as a rule."""
+_MOST_STEPS = 1 << 20
+"""A sliding thread counts its rows in 32 bits."""
 _MOST_BLOCKS = 16
 """More blocks on a multiprocessor than this gain nothing, and only cap the registers."""
 _STATIC_SHARED_BYTES = 47 << 10
@@ -30,6 +33,8 @@ class Strip(NamedTuple):
     """In one block."""
     registers: int = 255
     """What a thread needs so as not to spill."""
+    slides: bool = False
+    """Whether the thread goes on to further rows, as in slide.cl."""
 
 
 class Halo(NamedTuple):
@@ -54,6 +59,8 @@ class TileAxis(NamedTuple):
 def choose_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     """The strip along `axis`. The rules come from timings on an H100."""
     window, length, is_backward = problem.window, problem.shape[axis], problem.is_backward
+    if axis in window.axes and _slides(problem) and (axis > 0 or problem.x.ndim < MOST_DIMS):
+        return _sliding_strip(plan, problem, axis)
     halo = window.size - 1 if axis in window.axes else 0
     exchanges = sum(other != axis for other in window.axes)
     slides_along_lanes = problem.x.ndim - 1 in window.axes
@@ -76,12 +83,36 @@ def choose_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     is_small = has_short_lines or (is_backward and not exchanges)
     threads = BLOCK_THREADS * 2 if exchanges > 1 else BLOCK_THREADS // 2 if is_small else BLOCK_THREADS
     threads = min(threads, plan.target.max_threads)
-    room = min(shared_per_block(plan.target), _STATIC_SHARED_BYTES) // plan.real.itemsize
-    while exchanges and (rows + halo * is_backward) * vec * threads > room:
+    while exchanges and (rows + halo * is_backward) * vec * threads > _shared_reals(plan):
         threads //= 2
     if plan.real.itemsize > 4:
         return Strip(axis, vec, rows, threads)
     return Strip(axis, vec, rows, threads, _registers(problem, vec, rows + halo, halo, exchanges))
+
+
+_VEC, _ROWS, _THREADS, _EXTRA = 4, 8, 512, 32
+
+
+def _slides(problem: Problem) -> bool:
+    return not problem.window.is_small
+
+
+def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
+    window, words = problem.window, plan.real.itemsize // 4
+    # These are the queues of slide.cl, and what is loaded ahead.
+    kept, new = (3.5 * (window.size - 1), 5) if problem.is_backward else (1.5 * (window.size - 1), 3)
+    most = next(vec for vec in (4, 2, 1) if vec == 1 or (vec <= _VEC and vec * kept * words <= 64))
+    vec = widest_vector(problem.views, min(most, most_lanes([problem.x, problem.out])))
+    rows = max(_ROWS // vec, 2)
+    registers = min(int((kept + new * rows) * vec * words) + _EXTRA, 255)
+    threads = _THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
+    fitting = plan.target.sm_registers // (4 * WARP * 8 * ceil_div(registers, 8)) * 4 * WARP
+    threads = min(threads, fitting, plan.target.max_threads, _shared_reals(plan) // (rows * vec) // WARP * WARP)
+    return Strip(axis, vec, rows, threads, registers, slides=True)
+
+
+def _shared_reals(plan: Plan) -> int:
+    return min(shared_per_block(plan.target), _STATIC_SHARED_BYTES) // plan.real.itemsize
 
 
 def _registers(problem: Problem, vec: int, rows: int, halo: int, exchanges: int) -> int:
@@ -103,7 +134,7 @@ def min_blocks(target: Target, threads: int, registers: int) -> int:
     return max(min(warps * WARP // threads, resident_blocks(target, threads), _MOST_BLOCKS), 1)
 
 
-def tile_axes(problem: Problem, strip: Strip) -> list[TileAxis] | None:
+def tile_axes(problem: Problem, strip: Strip, target: Target) -> list[TileAxis] | None:
     """How blocks cover each axis, or None if a block is too small for the window's halo."""
     window = problem.window
     per_thread = [1] * (problem.x.ndim - 1) + [strip.vec]
@@ -114,7 +145,14 @@ def tile_axes(problem: Problem, strip: Strip) -> list[TileAxis] | None:
         for axis, count in enumerate(per_thread)
     ]
     extents = list(map(ceil_div, problem.shape, per_thread))
+    if strip.slides:
+        steps, extents[strip.axis] = extents[strip.axis], 1
     axes = _best_tile(extents, halos, strip.most_threads, strip.vec * problem.out.itemsize)
+    if axes and strip.slides:
+        # Strips are cut only to fill the device, and stay several windows long.
+        wanted = ceil_div(2 * target.units * target.sm_threads, math.prod(extents))
+        step = min(max(ceil_div(steps, wanted), ceil_div(8 * window.size, strip.rows)), steps, _MOST_STEPS)
+        axes[strip.axis] = TileAxis(ceil_div(steps, step), 1, step)
     if axes and strip.axis not in window.axes:
         # Threads take such rows in turn, so the kernel counts this step in rows.
         axes[strip.axis] = axes[strip.axis]._replace(step=axes[strip.axis].threads * strip.rows)

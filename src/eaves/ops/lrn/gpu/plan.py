@@ -1,17 +1,20 @@
-"""Launches LRN's GPU kernels: `tiles` for a small window, and `axis_pass` for each pass of a large one."""
+"""Launches LRN's GPU kernels: `tiles` or `slide` for a window that registers hold, and else `axis_pass` for each pass."""
 
 import math
 from dataclasses import replace
 
 from eaves.ops.lrn.gpu.geometry import BLOCK_THREADS, choose_strip, min_blocks, tile_axes
 from eaves.ops.lrn.problem import Pass, Problem, Stage
+from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, with_strides
 from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.plan import Grid, Plan
 from eaves.runtime.view import ceil_div
 
-TILES, AXIS_PASS = (kernel_beside(__file__, name) for name in ("tiles", "axis_pass"))
+TILES, SLIDE, AXIS_PASS = (kernel_beside(__file__, name) for name in ("tiles", "slide", "axis_pass"))
 
+_LONGEST_HELD = 31
+"""The longest window along one or two axes that a thread has the float32 registers for."""
 _SHORTEST_ROW = 16
 """A row of fewer elements does not fill its sectors."""
 _LONGEST_RUN = 8
@@ -20,18 +23,21 @@ _LONGEST_RUN = 8
 
 def launch_fused(plan: Plan, problem: Problem) -> bool:
     """Launch the whole problem as one kernel, and say whether its window and the device's blocks allowed that."""
-    if not problem.window.is_small:
+    window = problem.window
+    if not (window.is_small or (window.size <= _LONGEST_HELD and len(window.axes) <= 2 and plan.real == float32)):
         return False
     problem, strip_axis = _with_strip_axis(problem)
     strip = choose_strip(plan, problem, strip_axis)
-    axes = tile_axes(problem, strip)
+    if strip.slides and strip_axis == 0:
+        problem, strip = _with_leading_axis(problem), strip._replace(axis=1)
+    axes = tile_axes(problem, strip, plan.target)
     if axes is None:
         return False
     tiles, block_shape, steps, halos = zip(*axes, strict=True)
     # Other OpenCL devices compile slowly, so every shape shares one block size there.
     threads = WARP * ceil_div(math.prod(block_shape), WARP) if plan.target.arch else strip.most_threads
     plan.launch(
-        TILES,
+        SLIDE if strip.slides else TILES,
         Grid(math.prod(tiles), threads, min_blocks=min_blocks(plan.target, threads, strip.registers)),
         {
             "BACKWARD": problem.is_backward,
@@ -93,8 +99,12 @@ def _with_strip_axis(problem: Problem) -> tuple[Problem, int]:
         return problem, slowest
     if slowest > 0 or len(shape) == MOST_DIMS:
         return problem, max(slowest - 1, 0)
-    window = replace(problem.window, axes=tuple(axis + 1 for axis in axes))
-    return replace(problem.with_views(lambda view: view.unsqueeze(0)), window=window), 0
+    return _with_leading_axis(problem), 0
+
+
+def _with_leading_axis(problem: Problem) -> Problem:
+    window = replace(problem.window, axes=tuple(axis + 1 for axis in problem.window.axes))
+    return replace(problem.with_views(lambda view: view.unsqueeze(0)), window=window)
 
 
 def _inverse(divisor: int) -> int:

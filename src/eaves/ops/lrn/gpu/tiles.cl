@@ -3,9 +3,7 @@
 // Each thread loads its strip and the rows round it all at once, sums the windows, and writes the strip. tiling.cl says
 // which strip that is.
 
-#include "formula.cl"
-#include "tiling.cl"
-#include "window_sums.cl"
+#include "rows.cl"
 
 // No pointer is RESTRICT, which would let the compiler put loads off until after the barrier.
 KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBAL scale_t *scale, Dims x_strides,
@@ -47,13 +45,7 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOB
     if (BACKWARD) {
         EACH(row, SCALED_ROWS) {
             directs[row] = unpack(dy, raw_dys[row]);
-            EACH_LANE(lane) {
-                // Outside the array x and dy are zero, and so is the term, unless the scale there is zero or NaN.
-                const real divisor = has_row(at, row - SCALED_ABOVE) ? scale_of(formula, sums[row].at[lane]) : 1;
-                const Power power = power_of(formula, divisor);
-                directs[row].at[lane] *= power.value;
-                sums[row].at[lane] = term_of(xs[UP + row].at[lane], directs[row].at[lane], power);
-            }
+            split_gradient(formula, xs[UP + row], sums[row], has_row(at, row - SCALED_ABOVE), directs + row, sums + row);
         }
         sum_windows(sums, ROWS, AFTER, at, shared);
     }
@@ -61,19 +53,9 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOB
     SEEK(out, 0);
     if (KEEPS_SCALE) SEEK(scale, 0);
     EACH(row, ROWS) {
-        Vec results, scales;
-        EACH_LANE(lane) {
-            const real value = xs[LOADED_ABOVE + row].at[lane], sum = sums[row].at[lane];
-            scales.at[lane] = scale_of(formula, sum);
-            results.at[lane] = BACKWARD ? gradient_of(formula, value, directs[SCALED_ABOVE + row].at[lane], sum)
-                                        : value * power_of(formula, scales.at[lane]).value;
-        }
-        const Raw packed = pack(out, results);
         const bool writes = row * at.spacing < at.owned;
-        if (writes) put(out, packed);
+        write_row(formula, xs[LOADED_ABOVE + row], sums[row], directs[SCALED_ABOVE + row], writes, out, scale);
         NEXT_ROW(out);
-        if (!KEEPS_SCALE) continue;
-        if (writes) store_vec(scale, scales);
-        NEXT_ROW(scale);
+        if (KEEPS_SCALE) NEXT_ROW(scale);
     }
 }

@@ -75,20 +75,6 @@ INLINE bool has_row(const Coordinates at, const int row)
     return row < 0 ? -row <= at.above : row * at.spacing < at.below;
 }
 
-// The sum is hidden from the compiler, which would otherwise rebuild each address from its parts at thrice the cost.
-INLINE GLOBAL void *advanced(GLOBAL const void *p, i64 bytes)
-{
-    GLOBAL char *next = (GLOBAL char *)p + bytes;
-#if ARCH
-    asm volatile("" : "+l"(next));
-#endif
-#ifdef __CUDACC__
-    __builtin_assume(__isGlobal(next));
-#endif
-    return next;
-}
-
-#define ADVANCE(p, elements) p = (GLOBAL p##_t *)advanced(p, (elements) * (i64)sizeof(*p))
 #define PITCH(p) (p##_strides.at[STRIP_AXIS] * at.spacing)
 #define SEEK(p, row) ADVANCE(p, offset_of(at.first, p##_strides, AXES) + (row) * PITCH(p))
 #define NEXT_ROW(p) ADVANCE(p, PITCH(p))

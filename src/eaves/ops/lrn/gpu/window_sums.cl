@@ -67,10 +67,9 @@ INLINE void sum_over_threads(Vec *rows, const int count, const int before, const
     }
 }
 
-// Replace the first `count` rows by their windows' sums.
-INLINE void sum_windows(Vec *rows, const int count, const int before, const Coordinates at, LOCAL real *shared)
+// Sum the first `count` rows along the window's axes other than the strip's.
+INLINE void sum_across(Vec *rows, const int count, const int before, const Coordinates at, LOCAL real *shared)
 {
-    if (HAS_WINDOW(STRIP_AXIS)) sum_down_rows(rows, count);
     int distance = 1;
     // The loop is unrolled on every device: PoCL 7 miscompiles these barriers if they stay in a loop.
     _Pragma("unroll") for (int axis = AXES - 1; axis >= 0; axis--) {
@@ -79,4 +78,11 @@ INLINE void sum_windows(Vec *rows, const int count, const int before, const Coor
                              shared + thread_id());
         distance *= at.block_shape[axis];
     }
+}
+
+// Replace the first `count` rows by their windows' sums.
+INLINE void sum_windows(Vec *rows, const int count, const int before, const Coordinates at, LOCAL real *shared)
+{
+    if (HAS_WINDOW(STRIP_AXIS)) sum_down_rows(rows, count);
+    sum_across(rows, count, before, at, shared);
 }

@@ -10,11 +10,28 @@ INLINE Pointer links_of(const int type, GLOBAL const void *links, const Sequence
     return pointer_at(type, links, strides, segment.sequence, segment.row, 0);
 }
 
-INLINE void unpack_links(uint *held, const int after, const int type, const Raw *raws)
+// Whether every tap counts in all of those results, in every thread of the warp. That holds away from the ends of
+// sequences, so the kernels have a second copy of their arithmetic for it, without the tests.
+INLINE bool are_full(const int after, const int type, const Raw *raws)
+{
+    const uint full = ~0u >> (32 - TAPS), word = BYTES_OF(type) == 1 ? full * (~0u / 255 >> 8 * max(4 - VEC, 0)) : full;
+    uint missing = 0;
+    if (LINKED) EACH(i, WINDOW_VECTORS(0, after)) EACH(j, WORDS_OF(type)) missing |= word & ~raws[i].word[j];
+#if ARCH && LINKED
+    asm volatile("{ .reg .pred p; .reg .b32 m; activemask.b32 m; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, m; }"
+                 : "+r"(missing));
+#endif
+    return missing == 0;
+}
+
+#define EACH_COPY(is_full, condition) \
+    _Pragma("unroll") for (int is_full = !LINKED, chosen = condition; is_full < 2; is_full++) if (is_full == chosen)
+
+INLINE void unpack_links(uint *held, const int after, const int type, const Raw *raws, const bool is_full)
 {
     EACH(i, STEP + after) {
         const int byte = i % VEC * BYTES_OF(type);
-        held[i] = LINKED ? raws[i / VEC].word[byte / 4] >> byte % 4 * 8 : 0;
+        held[i] = is_full ? ~0u : raws[i / VEC].word[byte / 4] >> byte % 4 * 8 & ~0u >> (32 - TAPS);
     }
 }
 
@@ -34,6 +51,7 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
                   Strides weight_strides, Strides bias_strides, Strides out_strides, Sequences sequences, i64 rows,
                   i64 width, i64 tiles, i64 tile_rows, real slope, real accumulate)
 {
+    if (LINKED) wait_for_previous_kernel();
     Team team = team_of(bounds, sequences, rows, width, tiles, tile_rows);
     if (team.channel >= width) return;
     real weights[TAPS];
@@ -53,13 +71,15 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
                 const int t = start + item * SPAN;
                 if (t >= segment.rows) break;
                 real window[TAPS - 1 + STEP], results[STEP];
-                uint held[STEP];
                 unpack_window(window, LOOKBACK, LOOKAHEAD, signal.type, xs[item], segment, t);
-                unpack_links(held, 0, linking.type, packed_links[item]);
                 read_state(window, TAPS - 1 + STEP, t - LOOKBACK, segment, LOOKBACK, team.channel);
-                EACH(i, STEP) {
-                    const real y = activate(filtered(window + i, weights, held + i, false, initial), slope);
-                    results[i] = counts(held[i], LOOKBACK) ? y : 0;
+                EACH_COPY(is_full, are_full(0, linking.type, packed_links[item])) {
+                    uint held[STEP];
+                    unpack_links(held, 0, linking.type, packed_links[item], is_full);
+                    EACH(i, STEP) {
+                        const real y = activate(filtered(window + i, weights, held + i, false, initial), slope);
+                        results[i] = is_linked(held[i]) ? y : 0;
+                    }
                 }
                 write_window(results, result, segment, t, accumulate);
             }
@@ -81,6 +101,7 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                            real slope, real accumulate)
 {
     SHARED real scratch[(TAPS + 1) * TEAM_SCRATCH];
+    if (LINKED) wait_for_previous_kernel();
     Team team = team_of(bounds, sequences, rows, width, tiles, tile_rows);
     const i64 channel = min_i64(team.channel, width - 1);
     real weights[TAPS], sums[TAPS + 1];
@@ -106,23 +127,25 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                 const int t = start + item * SPAN;
                 if (t >= segment.rows) break;
                 real window[X_SIZE], dz[DZ_SIZE], results[STEP];
-                uint held[DZ_SIZE];
-                unpack_links(held, TAPS - 1, linking.type, packed_links[item]);
                 unpack_window(dz, LOOKAHEAD, LOOKBACK, gradient.type, dys[item], segment, t);
                 unpack_window(window, TAPS - 1, TAPS - 1, signal.type, xs[item], segment, t);
                 read_state(window, X_SIZE, t - (TAPS - 1), segment, LOOKBACK, channel);
-                if (ACTIVATED) EACH(i, DZ_SIZE) {
-                    const real z = filtered(window + i, weights, held + i, false, initial);
-                    const int first = t - LOOKAHEAD;
-                    const bool is_inside = i >= segment.earliest - first && i < segment.end - first;
-                    dz[i] = activate_backward(dz[i], is_inside ? z : 0, slope);
+                EACH_COPY(is_full, are_full(TAPS - 1, linking.type, packed_links[item])) {
+                    uint held[DZ_SIZE];
+                    unpack_links(held, TAPS - 1, linking.type, packed_links[item], is_full);
+                    if (ACTIVATED) EACH(i, DZ_SIZE) {
+                        const real z = filtered(window + i, weights, held + i, false, initial);
+                        const int first = t - LOOKAHEAD;
+                        const bool is_inside = i >= segment.earliest - first && i < segment.end - first;
+                        dz[i] = activate_backward(dz[i], is_inside ? z : 0, slope);
+                    }
+                    if (SUMS) EACH(i, STEP) {
+                        EACH(tap, TAPS) if (counts(held[i], tap))
+                            sums[tap] = fma(dz[LOOKAHEAD + i], window[LOOKAHEAD + i + tap], sums[tap]);
+                        if (is_linked(held[i])) sums[TAPS] += dz[LOOKAHEAD + i];
+                    }
+                    EACH(i, STEP) results[i] = filtered(dz + i, weights, held + i, true, 0);
                 }
-                if (SUMS) EACH(i, STEP) {
-                    EACH(tap, TAPS) if (counts(held[i], tap))
-                        sums[tap] = fma(dz[LOOKAHEAD + i], window[LOOKAHEAD + i + tap], sums[tap]);
-                    if (counts(held[i], LOOKBACK)) sums[TAPS] += dz[LOOKAHEAD + i];
-                }
-                EACH(i, STEP) results[i] = filtered(dz + i, weights, held + i, true, 0);
                 if (ROW_GRADIENTS && dx) write_window(results, result, segment, t, accumulate);
                 if (low && t < 0) EACH(i, STEP) {
                     GLOBAL dstate_t *target = element_at(dstate, segment.sequence, t + i + LOOKBACK, channel);

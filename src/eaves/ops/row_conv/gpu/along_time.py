@@ -15,6 +15,12 @@ DILATED, DILATED_BACKWARD = (kernel_beside(__file__, name) for name in ("dilated
 FEW_TAPS = 8
 
 
+def streams(problem: Problem, *others: View | None) -> bool:
+    """Whether these kernels run near the speed of a copy: with wide vectors, little halo and few ends of sequences."""
+    is_wide = _vector(problem, *others) * problem.x.itemsize >= 8
+    return is_wide and problem.context <= FEW_TAPS and problem.sequences.mean_length >= 256
+
+
 def is_faster(problem: Problem, out: View) -> bool:
     """Whether these kernels beat spans.cl. Each thread reads its whole halo, which pays if that is a few vectors."""
     return _outdoes_spans(problem, FEW_TAPS if _vector(problem, out) > 1 else 0)
@@ -100,7 +106,8 @@ class _Geometry:
         min_blocks = resident_blocks(target, BLOCK_SIZE, registers=registers)
 
         self.tiles = ceil_div(rows, tile_rows)
-        self.grid = Grid(ceil_div(self.tiles * problem.width * team, threads), threads, min_blocks=min_blocks)
+        blocks = ceil_div(self.tiles * problem.width * team, threads)
+        self.grid = Grid(blocks, threads, min_blocks=min_blocks, dependent_launch=problem.links is not None)
         self.constants: dict[str, int | str] = {"VEC": vec, "STEP": step, "ITEMS": items, "TEAM": team}
         self.constants |= {"TAPS": problem.context, "LOOKBACK": problem.lookback}
         self.arguments: dict[str, Argument] = {"rows": rows, "width": problem.width, "tiles": self.tiles}

@@ -17,15 +17,6 @@ INLINE void read_rows(Vec *rows, const int count, Pointer pointer, int first, in
     EACH(i, count) rows[i] = unpack_as(pointer.type, load_if(pointer, mask & 1u << i)), advance(&pointer);
 }
 
-// Prefetches the ROWS rows from `first` into L2. The threads that share a cache line each ask for another row.
-INLINE void prefetch_rows(const Pointer pointer, int first, int high)
-{
-#if ARCH
-    const int t = first + thread_id() % ROWS;
-    if (t >= 0 && t < high) asm volatile("prefetch.global.L2 [%0];" : : "l"((u64)moved(pointer, t).address));
-#endif
-}
-
 // Stores the rows at the `count` times from `first`, one after another. Those outside [low, high) are dropped.
 typedef struct {
     Pointer pointer;
@@ -76,14 +67,20 @@ INLINE Signal signal_of(const Segment segment, const Pointer rows, const Pointer
     return signal;
 }
 
-INLINE void read_signal(Vec *rows, const int count, const Signal signal, int first)
+// Lays the state over those of the `count` times from `first` that come before the sequence.
+INLINE void read_state(Vec *rows, const int count, const Signal signal, int first)
 {
-    read_rows(rows, count, signal.rows, first, signal.low, signal.high);
     if (!STATE || first >= signal.earliest) return;
     EACH(i, count) {
         const int t = first + i;
         if (t < signal.earliest) read_rows(rows + i, 1, signal.state, t, signal.earliest - signal.depth, t + 1);
     }
+}
+
+INLINE void read_signal(Vec *rows, const int count, const Signal signal, int first)
+{
+    read_rows(rows, count, signal.rows, first, signal.low, signal.high);
+    read_state(rows, count, signal, first);
 }
 
 // Parameters are read once for a whole tile, so they may have any strides. A missing one is zero.

@@ -6,7 +6,7 @@ from eaves.ops.row_conv.gpu.arguments import BLOCK_SIZE, Tiling, flags, grid_of,
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Targets
 from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, resident_blocks, widest_vector
-from eaves.runtime.plan import Plan
+from eaves.runtime.plan import Grid, Plan
 from eaves.runtime.view import View, ceil_div
 
 SLIDE, SLIDE_BACKWARD = (kernel_beside(__file__, name) for name in ("slide", "slide_backward"))
@@ -15,6 +15,7 @@ LONG_FILTER = kernel_beside(__file__, "long_filter")
 _ADDRESSING_REGISTERS = 56
 """A thread needs these for its addresses and its cursor."""
 _LONGEST_TILE = 8192
+_FAR, _PREFETCH, _ODD_TILE, _T_TILE, _T_EXTRA = 32, 1, 8192, 8192, 0
 _LONGEST_RUN = 256
 """At most this many terms are added one after another."""
 
@@ -27,17 +28,33 @@ class Column(NamedTuple):
     min_blocks: int
     tile: int = _LONGEST_TILE
     """The most rows that the thread reads."""
+    is_transposed: bool = False
+    """Whether the arrays hold time fastest: see strips.cl."""
+
+    @property
+    def constants(self) -> dict[str, int | str]:
+        prefetch = _FAR if self.is_transposed else _PREFETCH
+        return {"VEC": self.vec, "ROWS": self.rows, "TRANSPOSED": self.is_transposed, "PREFETCH": prefetch}
+
+    def across(self, width: int) -> int:
+        """How many threads cover the channels."""
+        return ceil_div(width, WARP) * WARP if self.is_transposed else width // self.vec
+
+    def grid(self, plan: Plan, threads: int) -> Grid:
+        if not self.is_transposed:
+            return grid_of(plan, threads, self.min_blocks)
+        return Grid(threads // WARP, WARP, min_blocks=min(self.min_blocks * BLOCK_SIZE // WARP, plan.target.sm_blocks))
 
 
-def slide(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+def slide(plan: Plan, problem: Problem, out: View, accumulate: float, *, is_transposed: bool = False) -> None:
     views = [problem.x, problem.state, out]
-    column = _column(plan, problem, problem.context, 2, views, has_sums=False, accumulates=accumulate != 0)
-    rows, across = problem.sequences.rows, problem.width // column.vec
+    column = _column(plan, problem, problem.context, 2, views, False, accumulate != 0, is_transposed)
+    rows, across = problem.sequences.rows, column.across(problem.width)
     tile_rows = _tile_rows(plan, problem, column, rows, across, problem.context - 1, rows)
     plan.launch(
         SLIDE,
-        grid_of(plan, _tiles(problem, rows, tile_rows) * across, column.min_blocks),
-        flags(problem, accumulate) | {"VEC": column.vec, "ROWS": column.rows, "TAPS": problem.context},
+        column.grid(plan, _tiles(problem, rows, tile_rows) * across),
+        flags(problem, accumulate) | column.constants | {"TAPS": problem.context},
         **inputs(problem, out=out),
         tiling=Tiling(0, rows, tile_rows, problem.width, across),
         links=problem.links,
@@ -57,6 +74,7 @@ def slide_backward(
     accumulate: float = 0.0,
     earlier: View | None = None,
     scratch_share: float = SCRATCH_SHARE,
+    is_transposed: bool = False,
 ) -> View | None:
     """Returns the partial sums, if any are wanted. They go on from the `earlier` ones."""
     is_stacked = targets.wants_sums and not problem.is_short
@@ -67,8 +85,8 @@ def slide_backward(
     held = reads_x + targets.wants_sums + targets.wants_rows + (targets.wants_rows or bool(problem.activation))
     x, state = (problem.x, problem.state) if reads_x else (None, None)
     views = [dy, x, state, targets.dx, targets.dstate]
-    column = _column(plan, problem, taps, held, views, has_sums=targets.wants_sums, accumulates=accumulate != 0)
-    vectors = width // column.vec
+    column = _column(plan, problem, taps, held, views, targets.wants_sums, accumulate != 0, is_transposed)
+    vectors = column.across(width)
     across = min(vectors, WARP) if is_stacked else vectors
     threads = ceil_div(vectors, across) * across * stack
 
@@ -80,10 +98,10 @@ def slide_backward(
     tile_rows = _tile_rows(plan, problem, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
     tiles = _tiles(problem, len(rows), tile_rows)
     partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
-    constants = {"VEC": column.vec, "ROWS": column.rows, "TAPS": taps, "STACKED": is_stacked}
+    constants = column.constants | {"TAPS": taps, "STACKED": is_stacked}
     plan.launch(
         SLIDE_BACKWARD,
-        grid_of(plan, tiles * threads, column.min_blocks),
+        column.grid(plan, tiles * threads),
         flags(problem, accumulate, targets) | constants,
         **inputs(problem, dy=dy, dx=targets.dx, dstate=targets.dstate),
         partials=partials,
@@ -134,7 +152,14 @@ def long_filter(
 
 
 def _column(
-    plan: Plan, problem: Problem, taps: int, held: int, views: list[View | None], *, has_sums: bool, accumulates: bool
+    plan: Plan,
+    problem: Problem,
+    taps: int,
+    held: int,
+    views: list[View | None],
+    has_sums: bool,
+    accumulates: bool,
+    is_transposed: bool,
 ) -> Column:
     """Size a thread that holds `held` reals for each tap and channel."""
     given = [view for view in views if view]
@@ -146,11 +171,16 @@ def _column(
     rows = 8 if vec * itemsize >= 8 and not is_light else 16
     if vec * per_channel > 128 and 0 < plan.target.arch < 90:
         rows = 8  # Before Hopper, more rows in flight would spill.
+    if is_transposed:
+        vec, rows, is_light = 1, WARP, False
     in_flight = rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1)
     extras = bool(problem.state or accumulates) * (rows * vec + 8) + bool(problem.links) * (rows + taps + 16 * has_sums)
     registers = vec * per_channel + in_flight + _ADDRESSING_REGISTERS + extras + problem.is_dilated * 8
+    registers += is_transposed * _T_EXTRA
     min_blocks = resident_blocks(plan.target, BLOCK_SIZE, registers=min(registers, 255))
-    return Column(vec, rows, min_blocks, 32 if is_light else _LONGEST_TILE)
+    splits_sectors = problem.width * itemsize % 32 != 0
+    tile = _T_TILE if is_transposed else 32 if is_light else _ODD_TILE if splits_sectors else _LONGEST_TILE
+    return Column(vec, rows, min_blocks, tile, is_transposed)
 
 
 def _tile_rows(plan: Plan, problem: Problem, column: Column, rows: int, threads: int, halo: int, most: int) -> int:
@@ -163,7 +193,8 @@ def _tile_rows(plan: Plan, problem: Problem, column: Column, rows: int, threads:
     waves = ceil_div(ceil_div(rows, _LONGEST_TILE) * threads, slots)
     tile_rows = min(ceil_div(rows, max(slots * waves // threads, 1)), column.tile - halo)
     tile_rows, length = max(tile_rows, ceil_div(rows, most), 1), _phase_length(problem)
-    if length < column.rows:  # Sequences are as short as in decoding, so tiles hold whole ones and need no halo.
+    if length < column.rows or (column.is_transposed and 2 * length <= tile_rows):
+        # Tiles of whole sequences need no halo.
         return ceil_div(tile_rows, length) * length * dilation
     return (ceil_div(max(tile_rows, halo) + halo, column.rows) * column.rows - halo) * dilation
 

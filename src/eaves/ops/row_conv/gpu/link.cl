@@ -6,6 +6,7 @@
 KERNEL link(GLOBAL const seq_idx_t *seq_idx, GLOBAL links_t *links, Strides seq_idx_strides, i64 rows, i64 time,
             int context)
 {
+    launch_dependents();
     const i64 row = block_id() * BLOCK_SIZE + thread_id(), sample = (u64)row / (u64)time, t = row - sample * time;
     if (row >= rows) return;
     const i64 own = load_integer(element_at(seq_idx, sample, t, 0));

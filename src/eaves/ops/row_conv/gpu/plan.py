@@ -20,10 +20,12 @@ _LONGEST_CACHED_SEQUENCE = 40
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
-    by_time, rows = _goes_by_time(problem, is_backward=False), range(problem.sequences.rows)
+    by_time, rows = _goes_by_time(plan, problem, is_backward=False), range(problem.sequences.rows)
     problem = _prepared(plan, problem, by_time)
     result = _coalesced(plan, problem, out, by_time, is_read=accumulate != 0)
-    if by_time and along_time.is_faster(problem, result):
+    if by_time and _transposes(plan, problem, result):
+        columns.slide(plan, problem, result, accumulate, is_transposed=True)
+    elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster(problem, result):
         along_time.forward(plan, problem, result, accumulate)
     elif by_time:
         spans.convolve(plan, problem, rows, accumulate, out=result)
@@ -36,12 +38,15 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
 
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
-    by_time = _goes_by_time(problem, is_backward=True)
+    by_time = _goes_by_time(plan, problem, is_backward=True)
     problem, dy = _prepared(plan, problem, by_time), _coalesced(plan, problem, dy, by_time)
     results = targets._replace(
         dx=targets.dx and _coalesced(plan, problem, targets.dx, by_time, is_read=accumulate != 0)
     )
-    if by_time and along_time.is_faster_backward(problem, dy, results.dx):
+    if by_time and _transposes(plan, problem, dy, results.dx):
+        rows = range(problem.sequences.rows)
+        partials = columns.slide_backward(plan, problem, dy, results, rows, accumulate=accumulate, is_transposed=True)
+    elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster_backward(problem, dy, results.dx):
         partials = along_time.backward(plan, problem, dy, results, accumulate)
     elif problem.is_short and not by_time:
         partials = _short_backward(plan, problem, dy, results, accumulate)
@@ -68,24 +73,38 @@ def _slides(plan: Plan, problem: Problem) -> bool:
     return problem.is_short or (not problem.is_long and plan.target.arch > 0 and plan.real == float32)
 
 
+def _transposes(plan: Plan, problem: Problem, *others: View | None) -> bool:
+    """Whether threads take channels although the arrays hold time fastest. A warp must be mostly busy for that."""
+    fills_warps = 4 * problem.width >= 3 * ceil_div(problem.width, WARP) * WARP
+    can = problem.is_short and not problem.is_dilated and plan.real == float32 and fills_warps
+    return can and not along_time.streams(problem, *others)
+
+
+def _is_narrow(plan: Plan, problem: Problem, is_backward: bool) -> bool:
+    """Whether the channels are fastest, but so few that a warp's own rows would be parts of sectors."""
+    is_plain = not (problem.is_dilated or problem.links or (is_backward and problem.activation))
+    return is_plain and spans.interleaves(plan, problem) and spans.fills_spans(problem)
+
+
 def _suits_columns_anyhow(problem: Problem) -> bool:
     """A long filter reads a sequence of a few cache lines so often that its layout hardly counts."""
     return not problem.is_short and problem.sequences.mean_length <= _LONGEST_CACHED_SEQUENCE
 
 
-def _goes_by_time(problem: Problem, *, is_backward: bool) -> bool:
+def _goes_by_time(plan: Plan, problem: Problem, *, is_backward: bool) -> bool:
     """Whether neighbouring threads take neighbouring times. Otherwise they take neighbouring channels."""
     # A dilated filter's backward pass computes z again at each tap, which only pays for a few.
     recomputes_too_much = is_backward and problem.activation and problem.context > along_time.FEW_TAPS
     if problem.is_dilated and (recomputes_too_much or not problem.is_short):
         return False
     is_one_long_channel = problem.width == 1 and problem.sequences.mean_length >= _SHORTEST_SIGNAL
-    has_time_fastest = runs_along_time(problem.x) or is_one_long_channel
+    has_time_fastest = runs_along_time(problem.x) or is_one_long_channel or _is_narrow(plan, problem, is_backward)
     return has_time_fastest and problem.x.size > 0 and not _suits_columns_anyhow(problem)
 
 
 def _coalesced(plan: Plan, problem: Problem, view: View, by_time: bool, *, is_read: bool = True) -> View:
     """The view, or a transposed copy if neighbouring threads would otherwise step along its slow axis."""
+    by_time = by_time and not spans.interleaves(plan, problem)
     if _suits_columns_anyhow(problem) or not runs_along_time(view.permute((0, 2, 1)) if by_time else view):
         return view
     order = (0, 2, 1) if by_time else (0, 1, 2)

@@ -7,13 +7,15 @@ typedef struct {
     GLOBAL char *address;
     i64 step;  // The bytes from one row to the next.
     int type;
+    i64 channel_step;
 } Pointer;
 
 INLINE Pointer pointer_at(const int type, GLOBAL const void *p, const Strides strides, i64 sequence, i64 row,
                           i64 channel)
 {
     const i64 offset = sequence * strides.sequence + row * strides.row + channel * strides.channel;
-    const Pointer pointer = {(GLOBAL char *)p + offset * BYTES_OF(type), strides.row * BYTES_OF(type), type};
+    const Pointer pointer = {(GLOBAL char *)p + offset * BYTES_OF(type), strides.row * BYTES_OF(type), type,
+                             strides.channel * BYTES_OF(type)};
     return pointer;
 }
 
@@ -104,6 +106,10 @@ INLINE Pointer every(int rows, Pointer pointer)
 
 // Whether a tap counts in a result. Only with LINKED may one not, and the result's link then has a bit for each.
 #define counts(link, tap) (!LINKED || (link) >> (tap) & 1)
+
+// Whether a result is no padding. Its own tap's bit says the same, but ptxas 12.9 to 13.3 can mix up the bits of
+// several links where one bit both guards a multiply-add and joins another condition.
+#define is_linked(link) (!LINKED || (link) != 0)
 
 // This does not read `p` when `accumulate` is 0, since it may hold NaN.
 #define store_accumulated(p, value) store(p, accumulate == 0 ? (value) : (value) + accumulate * load(p))

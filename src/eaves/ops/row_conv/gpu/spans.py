@@ -1,7 +1,8 @@
-"""The geometry of spans.cl, whose blocks stage one channel's times in shared memory."""
+"""The geometry of spans.cl, whose teams each stage one channel's times in shared memory."""
 
 from eaves.ops.row_conv.gpu.arguments import Tiling, flags, inputs, sequence_arguments
-from eaves.ops.row_conv.problem import Problem
+from eaves.ops.row_conv.problem import Problem, runs_along_time
+from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, resident_blocks
 from eaves.runtime.plan import Grid, Plan
 from eaves.runtime.view import View, ceil_div
@@ -12,11 +13,20 @@ _STEPS = (3, 9, 17)
 """The times that a thread may take. Each makes a span a little longer than a power of two."""
 _FEW_TAPS = 8
 """Such filters have along_time.cl for short sequences, so they are compiled for the longest step alone."""
+_FEW_CHANNELS = 8
+_TEAM_BYTES = 5 << 10
+"""The shared memory of one team, for a short filter in float32."""
 
 
 def fills_spans(problem: Problem) -> bool:
     """Whether the sequences are long enough to keep most of a round busy."""
     return problem.sequences.mean_length >= (384 if problem.context <= _FEW_TAPS else 192)
+
+
+def interleaves(plan: Plan, problem: Problem) -> bool:
+    """Whether x holds a few channels fastest, and one block has room for a team for each."""
+    most = min(_FEW_CHANNELS, plan.target.max_threads // WARP, plan.target.shared_bytes // _TEAM_BYTES)
+    return 1 < problem.width <= most and problem.is_short and plan.real == float32 and not runs_along_time(problem.x)
 
 
 def convolve(
@@ -32,21 +42,17 @@ def convolve(
     tile_rows = _tile_rows(plan, problem, len(rows), 4, len(rows))
     constants = {"STEP": _step(problem), "TAPS": 8, "REACH": WARP if problem.is_short else 4 * WARP}
     constants |= {"GIVES_DZ": dy is not None, "GIVES_DSTATE": dstate is not None}
-    constants["DENSE"] = _is_dense(problem.x, dy, out)
+    constants |= _layout(plan, problem, dy, out)
     # Before Hopper, 64 registers would spill.
     registers = (
         (102 if accumulate or dy or dstate else 72 if 0 < plan.target.arch < 90 else 64) * plan.real.itemsize // 4
     )
     plan.launch(
         SPANS,
-        Grid(
-            ceil_div(len(rows), tile_rows) * problem.width,
-            WARP,
-            min_blocks=resident_blocks(plan.target, WARP, registers=registers),
-        ),
+        _grid(plan, problem, ceil_div(len(rows), tile_rows), registers),
         flags(problem, accumulate) | constants,
         **inputs(problem, dy=dy, out=out, dstate=dstate),
-        tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width),
+        tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width, _channels(plan, problem)),
         context=problem.context,
         lookback=problem.lookback,
         accumulate=accumulate,
@@ -64,22 +70,33 @@ def sum_products(
     tile_rows = _tile_rows(plan, problem, len(rows), 16, most_tiles)
     tiles = ceil_div(len(rows), tile_rows)
     partials = earlier or plan.empty((tiles, stack, taps + 1, problem.width), plan.real)
-    min_blocks = resident_blocks(plan.target, WARP, registers=102 if plan.real.itemsize == 4 else 255)
     plan.launch(
         SPANS_BACKWARD,
-        Grid(tiles * problem.width * stack, WARP, min_blocks=min_blocks),
-        flags(problem, 0.0) | {"STEP": _step(problem), "TAPS": taps, "DENSE": _is_dense(problem.x, dz)},
+        _grid(plan, problem, tiles * stack, 102 if plan.real.itemsize == 4 else 255),
+        flags(problem, 0.0) | {"STEP": _step(problem), "TAPS": taps} | _layout(plan, problem, dz),
         **sequence_arguments(problem.sequences, x=problem.x, dy=dz, state=problem.state),
         partials=partials,
-        tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width, stack=stack),
+        tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width, _channels(plan, problem), stack),
         lookback=problem.lookback,
         resumes=earlier is not None,
     )
     return partials
 
 
-def _is_dense(*views: View | None) -> bool:
-    return all(view.strides[1] == 1 for view in views if view)
+def _channels(plan: Plan, problem: Problem) -> int:
+    """How many a block takes."""
+    return problem.width if interleaves(plan, problem) else 1
+
+
+def _layout(plan: Plan, problem: Problem, *others: View | None) -> dict[str, int]:
+    channels = _channels(plan, problem)
+    return {"CHANNELS": channels, "DENSE": all(view.strides[1] == channels for view in (problem.x, *others) if view)}
+
+
+def _grid(plan: Plan, problem: Problem, teams_per_channel: int, registers: int) -> Grid:
+    threads = WARP * _channels(plan, problem)
+    min_blocks = resident_blocks(plan.target, threads, registers=registers)
+    return Grid(teams_per_channel * problem.width * WARP // threads, threads, min_blocks=min_blocks)
 
 
 def _step(problem: Problem) -> int:

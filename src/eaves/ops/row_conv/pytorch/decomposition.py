@@ -53,7 +53,7 @@ def last_rows(inputs: Inputs, depth: int) -> Tensor:
     before = x.new_zeros((count, depth, width)) if state is None else state.to(x.dtype)
     if starts is None and lengths is None:
         # `torch.jit.trace` gives sizes as tensors.
-        skipped = (time - depth).clamp(min=0) if isinstance(time, Tensor) else torch.sym_max(time - depth, 0)
+        skipped = (time - depth).clamp(min=0) if isinstance(time, Tensor) else max(time - depth, 0)
         recent = (x if x.ndim == 3 else x.unsqueeze(0))[:, skipped:]
         return torch.cat([before, recent], 1)[:, recent.shape[1] :].contiguous()
     if time == 0:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from eaves.ops.softmax.problem import Problem
 from eaves.runtime.copy import gapless
 from eaves.runtime.gpu.geometry import (
+    VECTOR_BYTES,
     VECTOR_WIDTHS,
     are_in_step,
     kernel_beside,
@@ -31,6 +32,13 @@ _SHORT_ROW = 64
 # These pairs of a block's threads and the vectors that each holds are tried in turn. Small blocks come first, because
 # one of them can load while its neighbours compute.
 _LONG_ROWS = ((256, 8), (256, 16), (512, 16))
+# These pairs of a block's threads and the bytes that it reads side by side are tried in turn for a cluster.
+_LONG_COLUMNS = ((256, 128), (512, 128), (512, 64))
+_REGS = 128
+_TWICE = (256, 128)
+_MOST_ACROSS = 64
+_ITEMS = {16: 10, 8: 16, 4: 32, 2: 32}
+"""The most vectors that a thread holds of its columns, by their bytes."""
 
 
 class Tiling(NamedTuple):
@@ -155,31 +163,58 @@ def _short_rows(plan: Plan, problem: Problem, vec: int) -> None:
     )
 
 
-def tile_columns(width: int, neighbours: int, target: Target) -> Tiling:
+def tile_columns(width: int, neighbours: int, vector_bytes: int, target: Target) -> Tiling:
     """Tile rows of this width, of which `neighbours` vectors lie side by side."""
-    team = next_power_of_two(ceil_div(width, 6 if width <= 48 else 10))
+    most_items = _ITEMS[vector_bytes]
+
+    def across(nbytes: int) -> int:
+        wanted = _MOST_ACROSS if _takes_all(neighbours, vector_bytes) else nbytes // vector_bytes
+        return min(wanted, next_power_of_two(neighbours), target.max_threads)
+
+    def tiling(threads: int, team: int, cluster: int = 1) -> Tiling:
+        items = _bucket(min(ceil_div(width, team * cluster), most_items), (2, 3, 4, 6, 8, 10, 12, 16, 24, 32))
+        return Tiling(team, items, threads, cluster, resident_blocks(target, threads, registers=_REGS))
+
     # A block reads 128 bytes side by side where the row allows. A larger block reads 64 if that keeps the row whole.
-    wide, narrow = (min(across, next_power_of_two(neighbours)) for across in (8, 4))
-    threads = 2 * _BLOCK if team * narrow == 2 * _BLOCK else min(max(team * wide, 128), _BLOCK)
-    threads = min(threads, target.max_threads)
-    team = min(team, threads // narrow)
-    items = _bucket(ceil_div(width, team), (2, 3, 4, 6, 8, 10))
-    return Tiling(team, items, threads, min_blocks=resident_blocks(target, threads, registers=128))
+    team = next_power_of_two(ceil_div(width, 6 if width <= 48 else most_items))
+    threads = max(min(team * across(128), _BLOCK), team * across(64), 128)
+    if threads <= min(2 * _BLOCK, target.max_threads):
+        return tiling(threads, team)
+    for threads, nbytes in _LONG_COLUMNS:
+        cluster = next_power_of_two(ceil_div(width, threads // across(nbytes) * most_items))
+        if 1 < cluster <= target.max_cluster:
+            return tiling(threads, threads // across(nbytes), cluster)
+    threads = min(_TWICE[0], target.max_threads)
+    return tiling(threads, min(team, threads // across(_TWICE[1])))
+
+
+def _takes_all(neighbours: int, vector_bytes: int) -> bool:
+    """Whether a block takes all the rows that lie side by side. They are too few to cut at odd addresses."""
+    return vector_bytes < VECTOR_BYTES and 16 < neighbours <= _MOST_ACROSS
 
 
 def _columns(plan: Plan, problem: Problem, target: Target) -> _Kernel:
     outer = problem.outer
     transposed = problem.permute([outer, *range(outer)]).views
     vec = widest_vector(transposed)
-    tiling = tile_columns(problem.width, transposed[0].shape[-1] // vec, target)
-    across, parts = tiling.threads // tiling.team, ceil_div(problem.width, tiling.team * tiling.items)
-    blocks = ceil_div(problem.rows, across * vec) * parts
-    constants = _formula(problem) | {"VEC": vec, "ACROSS": across, "ITEMS": tiling.items, "OUTER": outer}
+    neighbours, vector_bytes = transposed[0].shape[-1] // vec, vec * max(view.itemsize for view in transposed)
+    tiling = tile_columns(problem.width, neighbours, vector_bytes, target)
+    parts, threads_across = (
+        ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster),
+        tiling.threads // tiling.team,
+    )
+    across = threads_across
+    if _takes_all(neighbours, vector_bytes) and neighbours < across:
+        across -= across % neighbours
+    blocks = ceil_div(problem.rows, across * vec) * parts * tiling.cluster
+    constants = _formula(problem) | {"VEC": vec, "ACROSS": threads_across, "ITEMS": tiling.items, "OUTER": outer}
     arguments = _arguments(problem) | {f"{name}_step": view.strides[-1] for name, view in _named(problem).items()}
 
     def launch(phase: int, summaries: View | None) -> None:
-        grid = Grid(blocks, tiling.threads, min_blocks=tiling.min_blocks, dependent_launch=phase == FINISH)
-        plan.launch(COLUMNS, grid, constants | {"PHASE": phase}, **arguments, summaries=summaries, parts=parts)
+        grid = Grid(blocks, tiling.threads, tiling.cluster, tiling.min_blocks, dependent_launch=phase == FINISH)
+        plan.launch(
+            COLUMNS, grid, constants | {"PHASE": phase}, **arguments, summaries=summaries, parts=parts, across=across
+        )
 
     return _Kernel(launch, parts, 1)
 

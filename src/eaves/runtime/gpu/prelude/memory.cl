@@ -235,6 +235,22 @@ INLINE Raw read_streaming(const int type, GLOBAL const void *p)
     return read_global(type, p);
 }
 
+// Step a pointer `p` to `p_t`.
+// The sum is hidden from the compiler, which would otherwise rebuild each address from its parts at thrice the cost.
+INLINE GLOBAL void *advanced(GLOBAL const void *p, i64 bytes)
+{
+    GLOBAL char *next = (GLOBAL char *)p + bytes;
+#if ARCH
+    asm volatile("" : "+l"(next));
+#endif
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(next));
+#endif
+    return next;
+}
+
+#define ADVANCE(p, elements) p = (GLOBAL p##_t *)advanced(p, (elements) * (i64)sizeof(*p))
+
 // Start to bring an address into L2. Unlike a load, this holds no register while it waits.
 INLINE void prefetch_to_l2(GLOBAL const void *p)
 {
