@@ -124,3 +124,32 @@ def compare(original, converted, *inputs, **options):
         actual = train_once(converted, *inputs, **options)
     assert_equal_in_float64(actual, train_once(original, *inputs, **options))
     return calls
+
+
+def channels_last_pair(model, device, size=(7, 6)):
+    """A model, its converted copy and an input, all channels-last."""
+    pair = (each.to(device, memory_format=torch.channels_last) for each in original_and_converted(model))
+    x = torch.randn(3, WIDTH, *size, dtype=torch.float64, device=device)
+    return *pair, x.contiguous(memory_format=torch.channels_last)
+
+
+@contextmanager
+def operator_calls(name):
+    """Collect the arguments of each call of the function with this name in its schema."""
+    calls, call = [], FastPath.call
+
+    def spy(path, tensors, options):
+        if path.signature.name == name:
+            calls.append(path.signature.call_type(*tensors, *options))
+        return call(path, tensors, options)
+
+    with mock.patch.object(FastPath, "call", spy):
+        yield calls
+
+
+def graph_nodes(tensor):
+    """The names of the autograd nodes behind a tensor."""
+    nodes = [tensor.grad_fn]
+    for node in nodes:
+        nodes += [each for each in {each for each, _ in node.next_functions} if each is not None and each not in nodes]
+    return [type(node).__name__ for node in nodes]

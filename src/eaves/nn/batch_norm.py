@@ -11,10 +11,11 @@ from eaves.nn import other_tools
 from eaves.nn.inputs import is_channels_last, is_ordinary
 from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands, Options
-from eaves.ops.batch_norm.pytorch import autograd
+from eaves.ops.batch_norm.pytorch import autograd, fork
 from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.routing import DECOMPOSITION, is_recording, route
 
 
 class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
@@ -75,6 +76,29 @@ def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, 
     if lengths is not None or (mean is None) != (var is None):
         return api.normalize(Operands(*operands), options)
     return autograd.forward_of_module(operands, options)
+
+
+def normalize_and_fork(
+    module: Any, x: Tensor, residual: Tensor | None, activation: Any, forks_input: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`normalize`, with the twin of its result or of x where backward can take one: see fork.py."""
+    state = _, _, mean, var, _ = compat.batch_norm_state(module)
+    is_usual = module.training and not _synchronizes(module) and (mean is None) == (var is None)
+    if not (is_usual and is_recording((x,))) or route(x, residual, *state) == DECOMPOSITION:
+        return normalize(module, x, residual, activation), None
+    settings = True, module.track_running_stats, module.momentum, module.eps
+    operands, options = _arguments(x, state, settings, residual, activation)
+    return fork.forward(Operands(*operands), options, forks_input)
+
+
+def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:
+    """Whether the module gives the same for x without a bias for each channel. Its running mean then gets that here."""
+    momentum, mean = module.momentum, module.running_mean if module.track_running_stats else None
+    if not module.training or (mean is not None and (mean.shape != bias.shape or not 0 < (momentum or 0) <= 0.5)):
+        return False
+    if mean is not None:
+        mean.add_(bias.detach(), alpha=momentum / (1 - momentum))  # The update that follows scales this down.
+    return True
 
 
 def _arguments(

@@ -104,6 +104,13 @@ def result_for(module: Any, x: Tensor, residual: Tensor | None, consumer: Any) -
     return Result(dtype, keeps_order or (has_weight_last and is_channels_last(x.stride())))
 
 
+def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:
+    """Whether the module gives the same for x without a bias for each channel, as it does if each is a group."""
+    if isinstance(module, nn.GroupNorm):
+        return module.num_groups == x.shape[1]
+    return x.ndim == module.spatial_axes + 2 and prepare(module, x) is not None
+
+
 def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, result: Result) -> Tensor:
     """Run a group or instance norm module on a prepared x."""
     is_group_norm = isinstance(module, nn.GroupNorm)

@@ -47,9 +47,17 @@ SMALL = {
     "volumes": ((1, 1, 5, 23, 31), float32, (2, 1), WITHIN, (0, [1, 2], 1), (1, 2)),
 }
 QUICK = ("channels-last", "planes", "small-planes", "planes-channels-last")
+# These have one kernel on a GPU, which is named, and a pass for each axis on the CPU.
+MEDIUM = {
+    "across-medium": ((2, 245, 19), float32, (20, 6), {}, "slide"),
+    "across-first-axis": ((45, 301), bfloat16, (0, 16), {"channel_axis": 0}, "slide"),
+    "within-medium": ((1, 2, 21, 37), float16, 10, WITHIN, "slide"),
+    "within-medium-channels-last": ((2, 90, 70, 8), float32, (9, 1), WITHIN | LAST, "slide"),
+    "across-medium-channels-last": ((131, 40), float32, 31, LAST, "tiles"),
+}
 LARGE = {
-    "across": ((2, 45, 19), float32, (20, 6), {}, 1),
-    "within": ((1, 2, 21, 37), float16, 10, WITHIN, 2),
+    "across": ((2, 45, 19), float32, (26, 6), {}, 1),
+    "within": ((1, 2, 21, 37), float16, 33, WITHIN, 2),
 }
 
 
@@ -74,13 +82,21 @@ def test_small_windows_take_one_kernel(backend, name):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("name", MEDIUM)
+def test_medium_windows_take_one_kernel_on_a_gpu(backend, name):
+    shape, dtype, size, options, on_gpu = MEDIUM[name]
+    ran = kernels_of(check(backend, random(shape, dtype, scale=2), size, **options))
+    assert set(ran) == {"axis_pass" if backend.kernels == "cpu" else on_gpu}
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("name", LARGE)
 def test_large_windows_take_a_pass_for_each_axis(backend, name):
     shape, dtype, size, options, axes = LARGE[name]
     assert kernels_of(check(backend, random(shape, dtype, scale=2), size, **options)) == ["axis_pass"] * 3 * axes
 
 
-@pytest.mark.parametrize("case", [*SMALL.values(), *LARGE.values()], ids=[*SMALL, *LARGE])
+@pytest.mark.parametrize("case", [*SMALL.values(), *MEDIUM.values(), *LARGE.values()], ids=[*SMALL, *MEDIUM, *LARGE])
 def test_special_values_touch_only_their_windows(backend, case):
     shape, dtype, size, options, *_ = case
     check(backend, spoil(random(shape, dtype)), size, **options)

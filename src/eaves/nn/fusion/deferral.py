@@ -6,6 +6,9 @@ hook, a swapped child or another branch needs no new `convert`.
 
 A group norm waits one step longer. If a convolution alone takes its result, that is made in the type and the memory
 order that the convolution would turn it into. A depthwise `Conv1d` is held back like a norm, for an activation alone.
+
+For large tensors on a GPU, a convolution's bias is held back like a norm too, and a batch norm also waits to see
+whether its result has two consumers. neighbours.py and forks.py have what then runs.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from eaves.nn import group_norm
-from eaves.nn.fusion import operations
-from eaves.nn.fusion.operations import LAYERS, Layer, Norm, Role, Step
+from eaves.nn.fusion import neighbours, operations
+from eaves.nn.fusion.forks import Fork, Parts
+from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Role, Step
 from eaves.ops.common.activations import IDENTITY, RELU
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import KERNELS, route
@@ -61,6 +65,11 @@ class Deferred:
         self.activation = IDENTITY
         self.is_shared = False
         """Whether another variable, or other code, may see it too. Then only steps in place can be fused."""
+        self.fork: Fork | None = None
+        self.parts: Parts | None = None
+        """What it was joined from, if it is a concatenation."""
+        self.source: Deferred | None = None
+        """What x came from, if the norm is to make a twin of that."""
 
 
 class Deferral:
@@ -68,26 +77,25 @@ class Deferral:
 
     def __init__(self) -> None:
         self.pending: Deferred | None = None
+        self._concatenation: Deferred | None = None
+        """The last one that a batch norm alone has read."""
         self._has_global_hooks = compat.has_global_hooks()
 
     # Values.
 
     def flush(self, consumer: nn.Module | None = None) -> None:
-        """Run the pending norm, if there is one. `consumer` is a linear layer that alone will see its result."""
+        """Run the pending norm, if there is one. `consumer` is a linear layer that is about to read its result."""
         pending = self.pending
         if pending is not None:
             self.pending = None
             pending.result = self._normalize(pending, consumer)
-            pending.x = pending.residual = None
+            pending.x = pending.residual = pending.source = None
 
     def value(self, value: Any) -> Any:
         """A real value, with no norm pending."""
         if self.pending is not None:
             self.flush()
-        if type(value) is not Deferred:
-            return value
-        value.is_shared = True
-        return value.result
+        return self.unwrap(value) if type(value) is Deferred else value
 
     def unwrap(self, value: Any) -> Any:
         """A real value. A norm whose result it is not stays pending."""
@@ -96,7 +104,18 @@ class Deferral:
         if value is self.pending:
             self.flush()
         value.is_shared = True
+        if value.fork is not None:
+            value.fork.expose()
         return value.result
+
+    def _operand(self, value: Any) -> Any:
+        """`unwrap`, for a step of our own that only reads the tensor, and so may get its twin."""
+        if type(value) is not Deferred:
+            return value
+        if value is self.pending:
+            self.flush()
+        value.is_shared = True
+        return value.result if value.fork is None else value.fork.read(value.result)
 
     def share(self, value: Any) -> Any:
         if type(value) is Deferred:
@@ -147,8 +166,10 @@ class Deferral:
                 return self._enter(method, callee.__self__, x, args, kwargs)
         elif len(args) == 1 and callee is operations.ADD_FUNCTION and not kwargs:
             return self._fused_add(x, args[0], False) or self.run(callee, x, *args)
-        elif self._absorbs(callee, x, args, kwargs):
-            return x
+        elif callee is operations.CONCATENATE_FUNCTION:
+            return self._concatenate(x, args, kwargs)
+        else:
+            return self._call_function(callee, x, args, kwargs) or self.run(callee, x, *args, **kwargs)
         return self.run(callee, x, *args, **kwargs)
 
     def call_by_keyword(self, callee: Any, keyword: str, x: Any, /, **kwargs: Any) -> Any:
@@ -172,7 +193,21 @@ class Deferral:
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:
         fused = self._fused_add(left, right, in_place)
-        return fused or self._sum(self.read(self.unwrap(left)), self.read(self.unwrap(right)), in_place)
+        if fused is not None:
+            return fused
+        # Any other type may do as it likes with the other operand.
+        take = self._operand if not in_place and self._is_tensor(left) and self._is_tensor(right) else self.unwrap
+        return self._sum(self.read(take(left)), self.read(take(right)), in_place)
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        product = neighbours.gate(left, right)
+        product = neighbours.gate(right, left) if product is None else product
+        return self.private(left * right if product is None else product)
+
+    def mean(self, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.flush()
+        result = neighbours.mean(receiver, *args, **kwargs) if type(receiver) is Tensor else None
+        return receiver.mean(*args, **kwargs) if result is None else result
 
     def run(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An ordinary call."""
@@ -181,26 +216,51 @@ class Deferral:
 
     def defer(self, norm: Norm, module: nn.Module, x: Any) -> Deferred | None:
         """Hold back a call of a norm module. The result is None if the module must take this x itself."""
-        prepared = self._prepare(norm, module, self.value(x))
+        if x is self.pending and x is not None and x.norm is BIAS:
+            self._cancel_bias(x, norm, module)
+        self.flush()
+        is_forkable = type(x) is Deferred and x.fork is None and norm.run_and_fork is not None
+        forks_input = is_forkable and self._is_read_again(x)
+        prepared = self._prepare(norm, module, self._operand(x))
         self.pending = None if prepared is None else Deferred(None, norm, module, prepared)
+        if self.pending is not None and forks_input and prepared is x.result:
+            self.pending.source = x
         return self.pending
+
+    def _cancel_bias(self, pending: Deferred, norm: Norm, module: nn.Module) -> None:
+        """Leave out a pending bias whose only consumer is a norm that would subtract it again."""
+        bias, is_plain = pending.module.bias, pending.residual is None and pending.activation.name is None
+        if is_plain and not pending.is_shared and norm.cancels_bias and norm.cancels_bias(module, pending.x, bias):
+            self.pending, pending.result = None, neighbours.WithoutEffect.apply(pending.x, bias)
+            pending.x = None
 
     def _call_layer(self, layer: Layer, module: nn.Module, x: Any) -> Any:
         if layer.role is Role.LINEAR or (layer.role is Role.NORM and layer.norm.is_linear):
-            if self.pending is not None and x is self.pending and not x.is_shared:
+            if self.pending is not None and x is self.pending:
                 self.flush(module)
-            x = self.unwrap(x)
+            x = self._operand(x)
             pending = self.pending
             if pending is not None and (pending.norm.is_linear or not self._may_overtake(module, x, pending)):
                 self.flush()
-            is_next = layer.role is Role.NORM and self.pending is None
-            return (is_next and self.defer(layer.norm, module, x)) or self.private(self._run_linear(module, x))
+            if self.pending is not None:
+                return self.private(self._run_linear(module, x))
+            held = self.defer(layer.norm, module, x) if layer.role is Role.NORM else self._defer_bias(module, x)
+            return held or self.private(self._run_linear(module, x))
         if layer.role is Role.NORM:
             return self.defer(layer.norm, module, x) or self.run(module, x)
         if layer.role is Role.IDENTITY:
             return x
         function, *args = layer.as_function(module)
-        return x if self._absorbs(function, x, args, {}) else self.run(module, x)
+        return self._call_function(function, x, args, {}) or self.run(module, x)
+
+    def _call_function(self, function: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        """The call's result, if it is fused or has a faster form."""
+        if self._absorbs(function, x, args, kwargs):
+            return x
+        for known, faster in operations.POOL_FUNCTIONS:
+            if function is known:
+                return self._pool(faster, x, args, kwargs)
+        return None
 
     def _absorbs(self, function: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         """If x is the pending norm and can take this call, make it the call's result."""
@@ -220,7 +280,7 @@ class Deferral:
         if x.activation.name is not None:
             return False
         x.activation = step.activation
-        if not x.norm.has_choice:
+        if not (x.norm.has_choice or self._may_fork(x)):
             self.flush()
         return True
 
@@ -243,6 +303,7 @@ class Deferral:
             return pending  # Blocks with optional branches start their sums at 0.
         if not (is_hidden and self._fits(pending, residual, left is not pending)):
             return None
+        residual = self._operand(other)
         if pending.residual is not None:
             residual, is_private = self._sum_of_residuals(pending.residual, residual), True
         pending.residual, pending.owns_residual = residual, is_private
@@ -275,10 +336,56 @@ class Deferral:
         is_lent = residual is not None and not pending.owns_residual
         if is_lent and norm.keeps_residual(pending.activation) and torch.is_grad_enabled():
             residual = residual.clone()  # Backward reads it again, and other code is free to overwrite it.
-        if not norm.has_choice:
+        if norm.has_choice:
+            is_only = consumer is not None and not pending.is_shared
+            result = group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x)
+            return norm.run(module, x, residual, pending.activation, result)
+        forked = pending.source or (consumer is not None and pending.is_shared and self._may_fork(pending) and pending)
+        if not forked:
             return norm.run(module, x, residual, pending.activation)
-        result = norm.result(module, x) if consumer is None else group_norm.result_for(module, x, residual, consumer)
-        return norm.run(module, x, residual, pending.activation, result)
+        y, twin = norm.run_and_fork(module, x, residual, pending.activation, forked is not pending)
+        forked.fork = None if twin is None else Fork(twin, is_input=forked is not pending)
+        return y
+
+    def _may_fork(self, pending: Deferred) -> bool:
+        """Whether a twin of the result would pay, should that have two consumers."""
+        can = pending.norm.run_and_fork is not None and pending.source is None
+        return can and neighbours.is_large(pending.x) and pending.x.requires_grad
+
+    def _is_read_again(self, value: Deferred) -> bool:
+        """Whether a twin of a norm's input is likely to find a consumer, and would pay."""
+        # Another consumer would see the next concatenation's gradient in that of this one.
+        if value.parts is not None and not value.is_shared:
+            self._concatenation = value
+            return True
+        return value.is_shared and neighbours.is_large(value.result)
+
+    def _concatenate(self, tensors: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors, axis = self.value(tensors), (*args, *kwargs.values())
+        joins_channels = len(axis) == 1 and type(axis[0]) is int and axis[0] == 1 and type(tensors) in (list, tuple)
+        # The compiler adds all the slices of a gradient in one pass by itself.
+        if not (joins_channels and tensors and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            return torch.cat(tensors, *args, **kwargs)
+        if not all(type(each) is Tensor for each in tensors) or not neighbours.has_kernels(tensors[0]):
+            return torch.cat(tensors, *args, **kwargs)
+        last, parts = self._concatenation, Parts(tensors)
+        if last is not None and last.fork and last.parts and (rest := last.parts.after_them(tensors)):
+            tensors, self._concatenation = [self._operand(last), *rest], None
+        result = Deferred(torch.cat(tensors, *args, **kwargs))
+        result.parts = parts
+        return result
+
+    def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        result = faster(self.value(x), *args, **kwargs)
+        return None if result is None else Deferred(result)
+
+    def _defer_bias(self, module: nn.Module, x: Any) -> Deferred | None:
+        unbiased = neighbours.convolve_without_bias(module, x)
+        self.pending = None if unbiased is None else Deferred(None, BIAS, module, unbiased)
+        return self.pending
+
+    def _is_tensor(self, value: Any) -> bool:
+        return type(value) in (Tensor, Deferred)
 
     def _fits(self, pending: Deferred, residual: Any, is_first: bool) -> bool:
         """Whether the add neither broadcasts, nor promotes the type, nor decides the memory order."""
@@ -293,7 +400,7 @@ class Deferral:
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         if not in_place:
-            return left + right
+            return self.private(left + right) if type(left) is Tensor and type(right) is Tensor else left + right
         left += right
         return left
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from eaves.nn import batch_norm, conv1d, group_norm
+from eaves.nn.fusion import neighbours
 from eaves.nn.group_norm import Result
 from eaves.ops.common.activations import GELU, HARDSWISH, LEAKY_RELU, RELU, RELU6, SILU, Activation, Keeps, restore
 
@@ -25,6 +26,10 @@ class Norm(NamedTuple):
     """Whether its result need not have the type and order of x, so that it pays to wait and see the consumer."""
     is_linear: bool = False
     """Whether it is a convolution. That takes no residual, and is a linear layer to a norm before it."""
+    run_and_fork: Any = None
+    """`run`, if it can also give a twin: see forks.py. It takes whether that is the twin of x."""
+    cancels_bias: Any = None
+    """From the module, x and a convolution's bias, to whether the bias can be left out of x."""
 
     def result(self, module: Any, x: Any) -> Result:
         return group_norm.usual_result(module, x) if self.has_choice else Result(x.dtype, True)
@@ -34,9 +39,16 @@ class Norm(NamedTuple):
         return activation.keeps is Keeps.INPUT or (self.has_choice and activation.keeps is Keeps.MASK)
 
 
-BATCH_NORM = Norm(batch_norm.prepare, batch_norm.normalize)
-GROUP_NORM = Norm(group_norm.prepare, group_norm.normalize, has_choice=True)
+BATCH_NORM = Norm(
+    batch_norm.prepare,
+    batch_norm.normalize,
+    run_and_fork=batch_norm.normalize_and_fork,
+    cancels_bias=batch_norm.cancels_bias,
+)
+GROUP_NORM = Norm(group_norm.prepare, group_norm.normalize, has_choice=True, cancels_bias=group_norm.cancels_bias)
 CONV1D = Norm(conv1d.prepare, conv1d.convolve, is_linear=True)
+BIAS = Norm(lambda module, x: x, neighbours.add_bias)
+"""What is left to do of a convolution that ran without its bias."""
 
 
 class Step(NamedTuple):
@@ -77,7 +89,12 @@ ACTIVATION_FUNCTIONS: tuple[tuple[Any, Callable[..., Step | None]], ...] = (
     (functional.leaky_relu_, lambda negative_slope=0.01: _leaky_relu(negative_slope, True)),
 )
 DROPOUT_FUNCTIONS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
-ADD_FUNCTION = torch.add
+POOL_FUNCTIONS: tuple[tuple[Any, Callable[..., Any]], ...] = (
+    (functional.max_pool2d, neighbours.max_pool2d),
+    (functional.avg_pool2d, neighbours.avg_pool2d),
+    (functional.adaptive_avg_pool2d, neighbours.adaptive_avg_pool2d),
+)
+ADD_FUNCTION, CONCATENATE_FUNCTION = torch.add, torch.cat
 
 
 def drops_nothing(p: Any = 0.5, training: bool = True, inplace: bool = False) -> bool:
@@ -89,6 +106,8 @@ class Role(Enum):
     NORM = auto()
     FUNCTION = auto()
     """It only calls one of the functions above."""
+    POOL = auto()
+    """It only calls one of POOL_FUNCTIONS."""
     IDENTITY = auto()
     LINEAR = auto()
     """It changes none of its inputs and returns a new tensor, so it may run before a pending norm."""
@@ -121,6 +140,17 @@ _AS_FUNCTIONS: dict[type[nn.Module], Callable[[Any], tuple[Any, ...]]] = {
     nn.Dropout2d: lambda module: (functional.dropout2d, module.p, module.training, module.inplace),
     nn.Dropout3d: lambda module: (functional.dropout3d, module.p, module.training, module.inplace),
 }
+_POOLS: dict[type[nn.Module], Callable[[Any], tuple[Any, ...]]] = {
+    nn.MaxPool2d: lambda pool: (
+        *(functional.max_pool2d, pool.kernel_size, pool.stride, pool.padding),
+        *(pool.dilation, pool.ceil_mode, pool.return_indices),
+    ),
+    nn.AvgPool2d: lambda pool: (
+        *(functional.avg_pool2d, pool.kernel_size, pool.stride, pool.padding),
+        *(pool.ceil_mode, pool.count_include_pad, pool.divisor_override),
+    ),
+    nn.AdaptiveAvgPool2d: lambda pool: (functional.adaptive_avg_pool2d, pool.output_size),
+}
 
 LAYERS: dict[type, Layer] = {
     **{each: Layer(Role.NORM, each.forward, norm=BATCH_NORM) for each in batch_norm.CLASSES},
@@ -129,4 +159,5 @@ LAYERS: dict[type, Layer] = {
     **_layers(Role.IDENTITY, nn.Identity),
     **_layers(Role.LINEAR, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear),
     **{each: Layer(Role.FUNCTION, each.forward, as_function) for each, as_function in _AS_FUNCTIONS.items()},
+    **{each: Layer(Role.POOL, each.forward, as_function) for each, as_function in _POOLS.items()},
 }

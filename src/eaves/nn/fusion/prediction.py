@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from eaves.nn.fusion import interpreter
 from eaves.nn.fusion.deferral import METHODS, SKIPPED, Deferral, Deferred, Method, find_method, is_standard_container
+from eaves.nn.fusion.forks import Parts
 from eaves.nn.fusion.interpreter import UNKNOWN, Interpreter, compute
 from eaves.nn.fusion.operations import LAYERS, Norm, Role
 from eaves.runtime.pytorch import compat
@@ -39,7 +40,7 @@ class Outcome:
 
 
 def predict(model: nn.Module, roots: list[nn.Module], supposition: Supposition | None = None) -> dict[Any, Outcome]:
-    """The outcome for each norm that rewritten code calls.
+    """The outcome for each norm that rewritten code calls. Those under other keys only list blocks.
 
     Args:
         model: It gives the modules their names.
@@ -66,6 +67,9 @@ class _DryRun(Deferral):
         self._stack: list[tuple[Method, nn.Module]] = []
         self._blocks: dict[Deferred, set[nn.Module]] = defaultdict(set)
         self._obstacles: dict[Deferred, str] = {}
+        self._read: set[Deferred] = set()
+        self._forkable: set[Deferred] = set()
+        """The inputs and results of batch norms."""
 
     def start(self, module: nn.Module) -> None:
         methods = self._methods(module)
@@ -94,8 +98,18 @@ class _DryRun(Deferral):
         if self.pending is not None and x is not self.pending:
             self._obstacles[self.pending] = "another norm runs before its result is used"
         deferred = super().defer(norm, module, x)
+        if norm.run_and_fork is not None:
+            self._forkable.update(each for each in (x, deferred) if isinstance(each, Deferred))
         self._involve(deferred)
         return deferred
+
+    def multiply(self, left: Any, right: Any) -> Any:
+        return self.private(compute(operator.mul, left, right))
+
+    def mean(self, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(axes, tuple) and len(axes) == 2 for axes in (*args, *kwargs.values())):
+            self._needs(self._stack[-1:])
+        return self.value(UNKNOWN)
 
     def read(self, value: Any) -> Any:
         return value if value is UNKNOWN else super().read(value)
@@ -124,6 +138,39 @@ class _DryRun(Deferral):
             is_overwriting = in_place and right is pending and not pending.is_shared
             self._obstacles[pending] = _SHARED if pending.is_shared else _IN_PLACE if is_overwriting else _NO_RESIDUAL
         return fused
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, Deferred):
+            self._involve(value)
+            if value in self._read and value in self._forkable:
+                self._needs([], self._blocks[value])
+            self._read.add(value)
+        return super()._operand(value)
+
+    def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        self._needs(self._stack[-1:])
+        return None
+
+    def _concatenate(self, tensors: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.flush()
+        result = self.private(UNKNOWN)
+        result.parts = Parts([])
+        return result
+
+    def _is_read_again(self, value: Deferred) -> bool:
+        if value.parts is not None:
+            self._needs(self._stack)  # The list of tensors may be kept by any of the callers.
+        return False
+
+    def _defer_bias(self, module: nn.Module, x: Any) -> Deferred | None:
+        return None
+
+    def _is_tensor(self, value: Any) -> bool:
+        return value is UNKNOWN or isinstance(value, Deferred)
+
+    def _needs(self, frames: list[tuple[Method, nn.Module]], blocks: Collection[nn.Module] = ()) -> None:
+        """Note modules whose rewritten methods gain something that belongs to no one norm."""
+        self.outcomes.setdefault(self, Outcome()).blocks.update(blocks, [module for _, module in frames])
 
     def _methods(self, module: nn.Module) -> Methods:
         return getattr(type(module), METHODS, {}) if self._supposition is None else self._supposition(module)
@@ -185,7 +232,7 @@ class _DryRun(Deferral):
         fused = tuple(filter(None, ("add" if pending.residual is not None else None, pending.activation.name)))
         default = _SHARED if pending.is_shared else _NO_ACTIVATION if pending.norm.is_linear else NOTHING_FOLLOWS
         reason = None if fused else self._obstacles.get(pending, default)
-        gains = fused or (consumer is not None and pending.norm.has_choice)
+        gains = fused or (consumer is not None and pending.norm.has_choice and not pending.is_shared)
         self._record(pending.module, Outcome(fused, reason, set(self._blocks[pending]) if gains else set()))
         return UNKNOWN
 
@@ -200,7 +247,10 @@ class _DryRun(Deferral):
 
     def _sum(self, left: Any, right: Any, in_place: bool) -> Any:
         total = compute(operator.add, left, right)
-        return self.value(total) if total is UNKNOWN else total
+        if total is not UNKNOWN:
+            return total
+        self.flush()
+        return total if in_place else self.private(total)
 
     def _sum_of_residuals(self, first: Any, second: Any) -> Any:
         return UNKNOWN

@@ -126,8 +126,8 @@ class _Rewriter(ast.NodeTransformer):
                 return node if node in self._last_reads else _state("share", node, node)
             case ast.BinOp(left, ast.Add(), right):
                 return _state("add", node, self.lazy(left), self.lazy(right))
-            case ast.BinOp(_, ast.Mult()):
-                return _state("private", node, self.real(node))
+            case ast.BinOp(left, ast.Mult(), right):
+                return _state("multiply", node, self._read(left), self._read(right))
             case ast.IfExp(test, body, orelse):
                 return _with(node, test=self._test(test), body=self.lazy(body), orelse=self.lazy(orelse))
             case ast.Call():
@@ -229,6 +229,9 @@ class _Rewriter(ast.NodeTransformer):
                 return _with(node, args=[self._read(only)])
             case ast.Call(ast.Attribute(receiver, name), _, []) if self._may_be_tensor_method(receiver, name, node):
                 return _state("call_method", node, self.lazy(receiver), ast.Constant(name), *map(self.lazy, arguments))
+            case ast.Call(ast.Attribute(ast.Name(name) as receiver, "mean")) if name in self.tracked:
+                named = self._keywords(node.keywords)
+                return _state("mean", node, self.real(receiver), *map(self.real, arguments), keywords=named)
             case ast.Call(_, [first, *rest]) if not isinstance(first, (ast.Constant, ast.JoinedStr, ast.Starred)):
                 is_add = isinstance(callee, ast.Attribute) and callee.attr == "add" and not node.keywords
                 rest = [*map(self.lazy if is_add and len(rest) == 1 else self.real, rest)]

@@ -89,7 +89,7 @@ def batch_norm_backward(dy: Any, x: Any, saved: Saved, *, wrt: Collection[str] |
 
         return Gradients(*autograd.backward(x, dy, saved, wanted))
     kept = saved._statistics, saved._mask, saved._residual, saved._lengths
-    *gradients, _ = planner.backward(x, dy, *kept, None, saved._context, wanted, False)
+    *gradients, _ = planner.backward(x, dy, *kept, None, None, None, saved._context, wanted, False)
     return Gradients(*gradients)
 
 

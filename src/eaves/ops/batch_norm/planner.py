@@ -40,6 +40,9 @@ class BackwardArrays(NamedTuple):
     mask: Any
     residual: Any
     lengths: Any
+    dy_addend: Any = None
+    dx_addend: Any = None
+    """Only a GPU takes one of these two, and only where dx depends on the batch's sums. See pytorch/fork.py."""
 
 
 class Options(NamedTuple):
@@ -186,7 +189,7 @@ def backward(
     plan: Plan, arrays: BackwardArrays, messages: View | None, /, context: Context, wanted: Wanted, summarises: bool
 ) -> tuple[View | None, ...]:
     """Returns dx, dweight, dbias, dresidual and, if it `summarises`, this rank's message for a second call."""
-    x, dy, saved, mask, residual, lengths = arrays
+    x, dy, saved, mask, residual, lengths, dy_addend, dx_addend = arrays
     shape, strides, axes, activation, uses_batch = context
     checks.shape("x", x, shape)
     checks.shape("dy", dy, shape)
@@ -194,7 +197,10 @@ def backward(
     lengths = sequences.for_kernels(plan, "lengths", lengths)
     if saved.dtype != plan.real:
         raise TypeError(f"x must have the dtype that it had in forward, not {x.dtype}")
-    checks.dtype("residual", residual, x.dtype)
+    read = {"residual": residual, "dy_addend": dy_addend, "dx_addend": dx_addend}
+    for name, view in read.items():
+        checks.shape(name, view, shape)
+        checks.dtype(name, view, x.dtype)
     wants_x, weight_form, bias_form, wants_residual = wanted
     dx, dresidual = (plan.empty_like(x) if wants else None for wants in (wants_x, wants_residual))
     dweight, dbias = (new_gradient(plan, form, layout.channels) for form in (weight_form, bias_form))
@@ -205,7 +211,7 @@ def backward(
         for sums in filter(None, (dweight, dbias, message)):
             fill(plan, sums, 0.0)
     elif any(results):
-        tensors = {name: layout.read(view) for name, view in (("x", x), ("dy", dy), ("residual", residual)) if view}
+        tensors = {name: layout.read(view) for name, view in {"x": x, "dy": dy, **read}.items() if view}
         tensors |= {name: layout.write(view) for name, view in (("dx", dx), ("dresidual", dresidual)) if view}
         problem = Problem(tensors, lengths, activation, mask and gapless(plan, mask))
         flat_dweight, flat_dbias = (view and view.reshape((layout.channels,)) for view in (dweight, dbias))

@@ -34,8 +34,8 @@ class Extents(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     tensors: Mapping[str, View]
-    """`x`, and whichever of `residual`, `out`, `dy`, `dx`, `dresidual` and `mask_bytes` there are. Each has unit
-    stride along its width, or along `middle` if the width is 1."""
+    """`x`, and whichever of `residual`, `out`, `dy`, `dx`, `dresidual`, the addends and `mask_bytes` there are.
+    Each has unit stride along its width, or along `middle` if the width is 1."""
     lengths: View | None = None
     """How much of `middle` is no padding, for each of `outer`."""
     activation: Activation = IDENTITY

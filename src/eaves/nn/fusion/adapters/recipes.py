@@ -145,7 +145,7 @@ def _prepare_norm_act(module: Any, x: Any) -> Tensor | None:
 NORM_ACT = Recipe(
     "norm_act",
     lambda module_class: _norm_methods(
-        module_class, Norm(_prepare_norm_act, BATCH_NORM.run), _NORM_ACT_NAMES, _batch_norm_example
+        module_class, BATCH_NORM._replace(prepare=_prepare_norm_act), _NORM_ACT_NAMES, _batch_norm_example
     ),
     members={"named_children": named_children},
 )

@@ -1,6 +1,8 @@
 // Batch norm's backward. The first pass reduces dz and dz * (x - mean) over each channel. With COUPLED (batch
 // statistics), dx depends on those sums and waits for a second pass. Otherwise one pass does everything.
 // PHASE says which passes a launch runs, and tiling.cl how its threads divide the tensors.
+//
+// Where y or x has a second consumer, that one's gradient is the `addend`. With ADDS_TO_DY, the first pass stores dz.
 
 #include "tiling.cl"
 
@@ -12,26 +14,26 @@
 enum { CENTRE, GAIN, SHIFT, OFFSET, PROJECTION, COEFFICIENTS };
 
 typedef struct {
-    GLOBAL const x_t *x, *residual;
+    GLOBAL const x_t *x, *residual, *addend;
     GLOBAL const dy_t *dy;
     GLOBAL const uchar *mask;
     GLOBAL x_t *dx, *dresidual;
     LOCAL x_t *x_cache;
     LOCAL dy_t *dy_cache;
-    Dims x_strides, residual_strides, dy_strides, mask_strides, dx_strides;
+    Dims x_strides, residual_strides, addend_strides, dy_strides, mask_strides, dx_strides;
     real slope;
 } Tensors;
 
 // The inputs of one step, as they lie in memory.
 typedef struct {
     Coords coords;
-    Raw x, dy, residual;
+    Raw x, dy, residual, addend;
     uint mask;
 } Item;
 
 INLINE Item fetch_item(const Tiling tiling, const Tensors tensors, int step, const bool is_second_pass)
 {
-    Item item = {coords_of(tiling, step), {{0}}, {{0}}, {{0}}, 0};
+    Item item = {coords_of(tiling, step), {{0}}, {{0}}, {{0}}, {{0}}, 0};
     const Coords coords = item.coords;
     if (!coords.exists) return item;
     if (is_second_pass && is_cached(tiling, reversed(tiling, step))) {
@@ -42,6 +44,8 @@ INLINE Item fetch_item(const Tiling tiling, const Tensors tensors, int step, con
         item.dy = fetch(tensors.dy + offset_at(tiling, coords, tensors.dy_strides));
     }
     if (RESIDUAL) item.residual = fetch(tensors.residual + offset_at(tiling, coords, tensors.residual_strides));
+    if (is_second_pass ? ADDS_TO_DX : ADDS_TO_DY)
+        item.addend = fetch(tensors.addend + offset_at(tiling, coords, tensors.addend_strides));
     if (MASKED) item.mask = tensors.mask[offset_at(tiling, coords, tensors.mask_strides) >> 3];
     return item;
 }
@@ -64,27 +68,28 @@ INLINE void run_pass(const Tiling tiling, const Tensors tensors, const Vec *coef
                 put_local(tensors.x_cache + cache_offset(first + i), items[i].x);
                 put_local(tensors.dy_cache + cache_offset(first + i), items[i].dy);
             }
-            const Vec x = unpack(tensors.x, items[i].x), dy = unpack(tensors.dy, items[i].dy);
-            const Vec residual = unpack(tensors.x, items[i].residual);
+            const Vec x = unpack(tensors.x, items[i].x), residual = unpack(tensors.x, items[i].residual);
+            const Vec addend = unpack(tensors.x, items[i].addend);
             const uint mask = items[i].mask >> (VEC == 8 ? 0 : offset_at(tiling, coords, tensors.mask_strides) & 7);
-            Vec dz, dx;
+            Vec dy = unpack(tensors.dy, items[i].dy), dz, dx;
             EACH_LANE(lane) {
                 const real centred = x.at[lane] - coefficients[CENTRE].at[lane], gain = coefficients[GAIN].at[lane];
                 real z = affine(centred, gain, coefficients[SHIFT].at[lane]);
                 if (RESIDUAL) z += residual.at[lane];
+                if (ADDS_TO_DY) dy.at[lane] += addend.at[lane];
                 dz.at[lane] = MASKED ? masked_backward(dy.at[lane], mask >> lane & 1, tensors.slope)
                                      : activate_backward(dy.at[lane], z, tensors.slope);
                 dx.at[lane] = dz.at[lane];
                 if (COUPLED && writes)
                     dx.at[lane] = project_out(dz.at[lane], centred, coefficients[OFFSET].at[lane],
                                               coefficients[PROJECTION].at[lane]);
-                dx.at[lane] *= gain;
+                dx.at[lane] = ADDS_TO_DX ? fma(dx.at[lane], gain, addend.at[lane]) : dx.at[lane] * gain;
                 if (is_padding(coords, lane)) dz.at[lane] = dx.at[lane] = 0;
                 else add_gradient(recent + lane % THREAD_CHANNELS, dz.at[lane], centred);
             }
             const Index offset = offset_at(tiling, coords, tensors.dx_strides);
             if (writes && tensors.dx) store_own_lanes(tensors.dx + offset, coords, dx);
-            if (writes && tensors.dresidual) store_own_lanes(tensors.dresidual + offset, coords, dz);
+            if ((writes || ADDS_TO_DY) && tensors.dresidual) store_own_lanes(tensors.dresidual + offset, coords, dz);
         }
         if (reduces)
             EACH(lane, THREAD_CHANNELS) own[lane].dz += recent[lane].dz, own[lane].products += recent[lane].products;
@@ -93,7 +98,7 @@ INLINE void run_pass(const Tiling tiling, const Tensors tensors, const Vec *coef
 
 // `dresidual` has the strides of `dx`.
 KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const x_t *residual, GLOBAL const uchar *mask,
-                GLOBAL x_t *dx, GLOBAL x_t *dresidual,
+                GLOBAL const x_t *addend, GLOBAL x_t *dx, GLOBAL x_t *dresidual, Dims addend_strides,
                 Dims x_strides, Dims dy_strides, Dims residual_strides, Dims mask_strides, Dims dx_strides,
                 GLOBAL const lengths_t *lengths, Dims extents, Dims schedule, Dims divisors, Dims inverses,
                 GLOBAL real *sums, GLOBAL counts_t *counts, Dims table_layout,
@@ -102,8 +107,8 @@ KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const x_t *re
     DYNAMIC_SHARED(buffer);
     LOCAL x_t *x_cache = (LOCAL x_t *)(buffer + REDUCTION_BYTES);
     LOCAL dy_t *dy_cache = (LOCAL dy_t *)(x_cache + (int)schedule.at[CACHED_STEPS] * BLOCK_SIZE * VEC);
-    const Tensors tensors = {x, residual, dy, mask, dx, dresidual, x_cache, dy_cache,
-                             x_strides, residual_strides, dy_strides, mask_strides, dx_strides, slope};
+    const Tensors tensors = {x, residual, addend, dy, mask, dx, dresidual, x_cache, dy_cache,
+                             x_strides, residual_strides, addend_strides, dy_strides, mask_strides, dx_strides, slope};
     const Table table = {sums, counts, table_layout};
     order_launches();
 

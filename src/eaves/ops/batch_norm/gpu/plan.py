@@ -78,6 +78,8 @@ def summarise(plan: Plan, problem: Problem, message: Partials) -> None:
 
 def backward(plan: Plan, problem: Problem, step: Backward, partials: Partials | None, message: Partials | None) -> None:
     """Plan backward. `partials` from all ranks stand in for the first pass, and `message` gets this rank's."""
+    if "dy_addend" in problem.tensors:
+        problem, partials = _reduce_into_dz(plan, problem, step)
     vectors = vectorize(problem)
     if partials is None and (step.is_coupled or step.has_parameter_gradients or message):
         tiling = (step.is_coupled and for_both_passes(vectors, plan.target)) or for_reduce(vectors, plan.target)
@@ -95,6 +97,17 @@ def backward(plan: Plan, problem: Problem, step: Backward, partials: Partials | 
         _launch_merge(plan, partials, merged, replace(step, dweight=None, dbias=None))
         partials = merged
     _launch_backward(plan, tiling, partials, step)
+
+
+def _reduce_into_dz(plan: Plan, problem: Problem, step: Backward) -> tuple[Problem, Partials | None]:
+    """A first pass that also stores dz, and the problem that is left. The second then reads one gradient, not two."""
+    tensors = dict(problem.tensors)
+    dx = tensors.pop("dx")
+    dz = tensors.get("dresidual") or plan.empty_like(dx)
+    tiling = for_reduce(vectorize(replace(problem, tensors=tensors | {"dresidual": dz})), plan.target)
+    partials = _empty_partials(plan, tiling)
+    _launch_backward(plan, tiling, partials, step)
+    return Problem({"x": problem.x, "dy": dz, "dx": dx}, problem.lengths), partials
 
 
 def _vectorize_forward(plan: Plan, problem: Problem) -> Vectors:
@@ -160,10 +173,12 @@ def _launch_backward(plan: Plan, tiling: Tiling, partials: Partials | None, step
     dresidual = problem.tensors.get("dresidual")
     arguments = _arguments(tiling, problem, partials, ("x", "dy", "residual", "dx"))
     needs_z = bool(problem.activation) and problem.mask is None
+    adds = {"ADDS_TO_DY": "dy_addend" in problem.tensors, "ADDS_TO_DX": "dx_addend" in problem.tensors}
     plan.launch(
         BACKWARD,
         tiling.grid,
-        _constants(tiling, problem, partials) | {"COUPLED": step.is_coupled, "NEEDS_Z": needs_z},
+        _constants(tiling, problem, partials) | {"COUPLED": step.is_coupled, "NEEDS_Z": needs_z} | adds,
+        **with_strides({"addend": problem.tensors.get("dy_addend") or problem.tensors.get("dx_addend")}),
         **arguments | ({"dx_strides": dresidual.strides} if dresidual else {}),
         dresidual=dresidual,
         saved=step.saved,

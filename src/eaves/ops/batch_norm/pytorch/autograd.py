@@ -51,6 +51,12 @@ def forward_of_module(operands: tuple[Any, ...], options: Options) -> Tensor:
     return (_TRAINING if options.training else _INFERENCE).call(operands, (options, False, None))[0]
 
 
+def forward_unrecorded(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Training's y, statistics and mask, for a caller that attaches the gradient itself."""
+    with torch.no_grad():
+        return _TRAINING.call(tuple(operands), (options, True, None))
+
+
 def adopt(operands: Operands, options: Options, uses_batch: bool) -> Saved:
     """`batch_norm_saved`."""
     x, mean, var = floats("x", operands.x, operands.x), operands.running_mean, operands.running_var
@@ -99,7 +105,7 @@ def backward(x: Tensor, dy: Any, saved: Saved, wanted: Wanted) -> tuple[Tensor |
     if residual is not None and not is_recording((x, dy)):
         residual = residual.detach()
     lengths = None if saved._lengths is None else _lengths_tensor(saved._lengths, x, context.axes)
-    return function.call((x, dy, statistics, saved._mask, residual, lengths, None, None), options)
+    return function.call((x, dy, statistics, saved._mask, residual, lengths, None, None, None, None), options)
 
 
 def _lengths_tensor(lengths: Any, x: Tensor, axes: tuple[int, ...]) -> Any:

@@ -138,7 +138,8 @@ def backward(call: Call, exchange: Exchange | None = None) -> tuple[Tensor | Non
     x, activation = call.x, restore(call.activation, call.slope)
     checks.shape("dy", call.dy, x.shape)
     channels = Channels(x, call.axes, call.lengths, exchange)
-    values, dz = channels.masked(x.to(channels.real)), channels.masked(call.dy.to(channels.real))
+    dy = call.dy.to(channels.real) if call.dy_addend is None else call.dy.to(channels.real) + call.dy_addend
+    values, dz = channels.masked(x.to(channels.real)), channels.masked(dy)
     saved = [channels.spread(row) for row in call.statistics.unbind()]
     centred, inverse_deviation = channels.masked(values - saved[MEAN]), saved[INVERSE_DEVIATION]
     if call.mask is not None:
@@ -165,8 +166,10 @@ def backward(call: Call, exchange: Exchange | None = None) -> tuple[Tensor | Non
     dbias, dweight, dnormal = channels.own_sum(dz), channels.own_sum(dz * normal), dz
     if call.uses_batch:
         dnormal = dz - (channels.over_ranks(dbias) + normal * channels.over_ranks(dweight)) / count.clamp(min=1)
+    dx = dnormal * (weight * inverse_deviation)
+    dx = dx if call.dx_addend is None else dx + call.dx_addend
     return (
-        in_order_of(x, channels.masked(dnormal * (weight * inverse_deviation)).to(x.dtype)) if call.wants_x else None,
+        in_order_of(x, channels.masked(dx).to(x.dtype)) if call.wants_x else None,
         None if call.dweight_shape is None else dweight.reshape(call.dweight_shape).to(call.dweight_dtype),
         None if call.dbias_shape is None else dbias.reshape(call.dbias_shape).to(call.dbias_dtype),
         in_order_of(x, dz.to(x.dtype)) if call.wants_residual else None,

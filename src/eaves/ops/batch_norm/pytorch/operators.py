@@ -105,6 +105,8 @@ def _backward_arguments(call: Call) -> tuple[BackwardArrays, Context, Wanted]:
 
 
 def _backward_kernels(call: Call) -> "partial[Any]":
+    if call.x.is_cpu and (call.dy_addend is not None or call.dx_addend is not None):
+        return partial(decomposition.backward, call)
     arrays, context, wanted = _backward_arguments(call)
     return partial(planner.backward, *arrays, None, context, wanted, False)
 
@@ -122,7 +124,8 @@ def _fake_backward(call: Call) -> tuple[Tensor | None, ...]:
 
 _BACKWARD_ARGUMENTS = (
     "Tensor x, Tensor dy, Tensor statistics, Tensor? mask, Tensor? residual, Tensor? lengths, Tensor? weight, "
-    "Tensor? bias, SymInt[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, "
+    "Tensor? bias, Tensor? dy_addend, Tensor? dx_addend, "
+    "SymInt[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, "
     "bool wants_residual, SymInt[]? dweight_shape, ScalarType? dweight_dtype, SymInt[]? dbias_shape, "
     "ScalarType? dbias_dtype"
 )

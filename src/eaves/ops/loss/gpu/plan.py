@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from eaves.ops.loss.problem import PARTIAL_FIELDS, Problem, Results
 from eaves.runtime.gpu.geometry import (
-    VECTOR_WIDTHS,
     WARP,
     are_in_step,
     kernel_beside,

@@ -1,4 +1,4 @@
-"""Launches LRN's GPU kernels: `tiles` or `slide` for a window that registers hold, and else `axis_pass` for each pass."""
+"""Launches LRN's GPU kernels: `tiles` or `slide` if registers hold the window, and else `axis_pass` for each pass."""
 
 import math
 from dataclasses import replace

@@ -1,0 +1,66 @@
+"""Handing a batch norm's twin to a tensor's second consumer, so that the norm's backward adds the two gradients.
+
+ops/batch_norm/pytorch/fork.py makes the twins. Only the layers and adds that a `Deferral` runs itself ever get one.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eaves.runtime.pytorch import compat
+
+
+class Fork:
+    """The twin of a norm's input, which the norm has read, or of its result, which nothing has read yet."""
+
+    def __init__(self, twin: Tensor, is_input: bool) -> None:
+        self._twin: Tensor | None = twin
+        self._is_input, self._is_read = is_input, is_input
+        self.is_exposed = False
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """What the next consumer of the tensor gets."""
+        twin, was_read, self._is_read = self._twin, self._is_read, True
+        if twin is None or not was_read:
+            return tensor
+        self._twin = None
+        # An input's gradient is whole either way, and a compiled graph shows none of its own.
+        return twin if self._is_input or torch.compiler.is_compiling() else _choose_path(tensor, twin, self)
+
+    def expose(self) -> None:
+        """Other code now holds the tensor. It may write to it, or ask for its gradient, which must then be whole."""
+        self._twin, self.is_exposed = None, True
+
+
+def _forward(ctx: Any, tensor: Tensor, twin: Tensor, fork: Fork) -> Tensor:
+    ctx.fork = fork
+    return twin.detach()
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return (dy, None, None) if ctx.fork.is_exposed else (None, dy, None)
+
+
+# The tensor may be exposed after its twin was used, so only backward can choose.
+_choose_path = compat.autograd_function("EavesFork", _forward, _backward)
+
+
+class Parts:
+    """The tensors whose channels were joined. A DenseNet joins the same ones again and again, each time with one more.
+
+    The next concatenation reads the last one's twin in their place. Its gradient then goes back as one slice, and not
+    as a slice for each tensor that must be added to that tensor's others.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._known = [(weakref.ref(tensor), compat.version_of(tensor)) for tensor in tensors]
+
+    def after_them(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The rest of `tensors`, if those begin with these, unchanged. Otherwise none."""
+        for (known, version), tensor in zip(self._known, tensors, strict=False):
+            if known() is not tensor or version is None or compat.version_of(tensor) != version:
+                return ()
+        return tensors[len(self._known) :]

@@ -1,0 +1,172 @@
+"""Faster forms of what lies between the norms of a network: pooling, a squeeze-and-excitation gate, and a bias.
+
+PyTorch's kernels for these run at half the speed of a copy or less. Ours cost the host more, so they take only large
+tensors on a GPU. Each function gives None where PyTorch's own operation should run.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from eaves.nn.inputs import is_ordinary
+from eaves.ops.batch_norm import api
+from eaves.ops.batch_norm.planner import Operands
+from eaves.ops.common.activations import IDENTITY, Activation
+from eaves.ops.pool.problem import LARGEST_WINDOW, Options
+from eaves.ops.pool.pytorch import operators as pooling
+from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.routing import DECOMPOSITION, is_recording, route
+
+DEVICE_TYPE = "cuda"
+FEWEST_ELEMENTS = 1 << 23
+"""One pass over this many halves takes an H100 about as long as a call takes the host."""
+
+_PLANES = ((2, 3), (3, 2), (-2, -1), (-1, -2))
+
+
+def has_kernels(x: Any) -> bool:
+    return is_ordinary(x) and x.device.type == DEVICE_TYPE and x.is_floating_point() and route(x) != DECOMPOSITION
+
+
+def is_large(x: Any) -> bool:
+    return type(x) is Tensor and x.numel() >= FEWEST_ELEMENTS and has_kernels(x)
+
+
+# These three have the parameters of their namesakes.
+
+
+def max_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    is_usual = _pair(dilation) == (1, 1) and not return_indices
+    return _pool(x, kernel_size, stride, padding, ceil_mode, True, False) if is_usual else None
+
+
+def avg_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    is_usual = divisor_override is None
+    return _pool(x, kernel_size, stride, padding, ceil_mode, False, count_include_pad) if is_usual else None
+
+
+def adaptive_avg_pool2d(x: Any, output_size: Any) -> Tensor | None:
+    return _plane_means(x, lambda x: functional.adaptive_avg_pool2d(x, 1)) if _pair(output_size) == (1, 1) else None
+
+
+def mean(x: Any, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Tensor | None:
+    """`Tensor.mean`."""
+    is_over_planes = isinstance(dim, (tuple, list)) and tuple(dim) in _PLANES and not (others or named)
+    return _plane_means(x, lambda x: x.mean(dim, keepdim)) if is_over_planes else None
+
+
+def gate(x: Any, factors: Any) -> Tensor | None:
+    """Images times a factor for each of their planes. Backward makes both gradients in one pass."""
+    # The compiler has kernels of its own for this, and for the means.
+    if is_compiling() or not (is_large(x) and _is_channels_last(x) and type(factors) is Tensor):
+        return None
+    fits = factors.shape == (*x.shape[:2], 1, 1) and factors.dtype == x.dtype and factors.device == x.device
+    return _affine(x, (0, 1), factors.flatten(1), None) if fits and has_kernels(factors) else None
+
+
+def convolve_without_bias(module: Any, x: Any) -> Tensor | None:
+    """PyTorch adds the bias in a pass of its own too, which `add_bias` can fuse with what follows."""
+    convolve = _CONVOLUTIONS.get(type(module))
+    if convolve is None or module.bias is None or module.groups != 1 or module.padding_mode != "zeros":
+        return None
+    weight, bias = module.weight, module.bias
+    if type(x) is not Tensor or x.ndim != weight.ndim or bias.shape != weight.shape[:1]:
+        return None
+    if x.numel() * module.out_channels < FEWEST_ELEMENTS * module.in_channels * math.prod(module.stride):
+        return None
+    if not (has_kernels(x) and has_kernels(weight) and has_kernels(bias) and bias.dtype == weight.dtype):
+        return None
+    return convolve(x, weight, None, module.stride, module.padding, module.dilation)
+
+
+_CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {nn.Conv2d: functional.conv2d, nn.Conv3d: functional.conv3d}
+
+
+def add_bias(module: Any, x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    return _affine(x, (1,), None, module.bias, residual, activation)
+
+
+class WithoutEffect(torch.autograd.Function):
+    """x, for a consumer to which a bias makes no difference. The optimizer still gets its gradient of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:
+        ctx.bias_form = bias.shape, bias.dtype
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        shape, dtype = ctx.bias_form
+        return dy, dy.new_zeros(shape, dtype=dtype)
+
+
+def _affine(
+    x: Tensor, axes: tuple[int, ...], weight: Any, bias: Any, residual: Any = None, activation: Activation = IDENTITY
+) -> Tensor:
+    """A batch norm whose statistics change nothing."""
+    shape = [x.shape[axis] for axis in axes]
+    operands = Operands(x, None, residual, None, weight, bias, x.new_zeros(shape), x.new_zeros(shape), eps=1.0)
+    return api.normalize(operands, api.checked_options(axes, activation, False))
+
+
+def _pool(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Tensor | None:
+    if not (is_large(x) and _is_channels_last(x)):
+        return None
+    size, stride, padding = _pair(size), _pair(stride or size), _pair(padding)
+    if size is None or stride is None or padding is None or math.prod(size) > LARGEST_WINDOW:
+        return None
+    for length, window, step, margin in zip(x.shape[2:], size, stride, padding, strict=True):
+        if not (0 < step <= window <= length + 2 * margin < 1 << 30 and 0 <= 2 * margin <= window):
+            return None
+    ceil_mode, is_max, counts_padding = [bool(flag) for flag in flags]
+    return pooling.pool(x, Options(size, stride, padding, ceil_mode, is_max, counts_padding))
+
+
+def _pair(value: Any) -> Any:
+    """Two integers, or None."""
+    pair = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+    return pair if len(pair) == 2 and all(isinstance(each, int) for each in pair) else None
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
+def _plane_means(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """PyTorch's gradient is a whole contiguous tensor, which is slow to add to a channels-last one. Ours is a view."""
+    pays = not is_compiling() and is_large(x) and _is_channels_last(x) and is_recording((x,))
+    return _apply_to_planes(x, function) if pays else None
+
+
+def _means_forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    ctx.shape = x.shape
+    return function(x)
+
+
+def _means_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    batch, channels, height, width = ctx.shape
+    return (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape), None
+
+
+_apply_to_planes = compat.autograd_function("EavesPlaneMeans", _means_forward, _means_backward)

@@ -1,0 +1,43 @@
+"""Pooling's planners. The arrays are `(batch, channels, height, width)`, and the results are channels-last."""
+
+from eaves.ops.pool.problem import Options
+from eaves.runtime import checks
+from eaves.runtime.copy import copy_of
+from eaves.runtime.dtypes import uint8
+from eaves.runtime.plan import Plan
+from eaves.runtime.program import planned
+from eaves.runtime.view import Shape, View
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@planned()
+def forward(plan: Plan, x: View, /, options: Options, saves: bool) -> tuple[View, View | None]:
+    """Returns y and, if a maximum `saves`, the place in its window that each came from."""
+    plan.compute_in(x.dtype)
+    shape = options.pooled_shape(x.shape)
+    y = plan.empty(shape, x.dtype, CHANNELS_LAST)
+    places = plan.empty(shape, uint8, CHANNELS_LAST) if saves and options.is_max else None
+    plan.back_end(__package__).forward(plan, options, _pixels(plan, x), _pixels(plan, y), places)
+    return y, places
+
+
+@planned(integers=["places"])
+def backward(plan: Plan, dy: View, places: View | None, /, options: Options, shape: Shape) -> View:
+    checks.shape("dy", dy, options.pooled_shape(shape))
+    plan.compute_in(dy.dtype)
+    dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
+    plan.back_end(__package__).backward(
+        plan, options, _pixels(plan, dx), _pixels(plan, dy), places and _dense(plan, places)
+    )
+    return dx
+
+
+def _pixels(plan: Plan, view: View) -> View:
+    """`(batch, height, width, channels)`, with no gaps between a pixel's channels."""
+    return (view if view.strides[1] == 1 else copy_of(plan, view, CHANNELS_LAST)).permute(CHANNELS_LAST)
+
+
+def _dense(plan: Plan, view: View) -> View:
+    is_dense = view.permute(CHANNELS_LAST).is_contiguous and view.misalignment(8) == 0
+    return view if is_dense else copy_of(plan, view, CHANNELS_LAST)
