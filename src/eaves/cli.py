@@ -154,9 +154,11 @@ def bench(
     console = Console(highlight=False)
     if model or tiny_calls:
         with _as_usage_error():
-            if patterns or peers or sweep or shape or chart or (model and tiny_calls):
-                raise ValueError("--model and --tiny-calls each run alone: without workloads, --peers or --chart.")
-            _check_outputs(json_file, None)
+            if patterns or peers or sweep or shape or (tiny_calls and (model or chart)):
+                raise ValueError(
+                    "--model and --tiny-calls each run alone, without workloads or --peers. The second has no --chart."
+                )
+            _check_outputs(json_file, chart)
             checks.choice("--device", device, ("cpu", "cuda"))
             runs = [
                 ModelRun(
@@ -178,7 +180,7 @@ def bench(
                     require(package, extra="models")
         console.print(target.hardware, style="bold", markup=False)
         if runs:
-            _bench_models(runs, target, json_file, console)
+            _bench_models(runs, target, json_file, chart, console)
         else:
             _bench_tiny_calls(target, json_file, console)
         return
@@ -218,7 +220,9 @@ def bench(
     raise typer.Exit(int(any(OURS in result.failures for result in report.results)))
 
 
-def _bench_models(runs: list[ModelRun], target: Device, json_file: Path | None, console: Console) -> None:
+def _bench_models(
+    runs: list[ModelRun], target: Device, json_file: Path | None, chart: Path | None, console: Console
+) -> None:
     comparisons = []
     for comparison in compare(runs):
         comparisons.append(comparison)
@@ -227,6 +231,10 @@ def _bench_models(runs: list[ModelRun], target: Device, json_file: Path | None, 
             save_json(json_file, "model", **_machine(target), **asdict(comparison))
         elif json_file:
             save_json(json_file, "models", **_machine(target), results=list(map(asdict, comparisons)))
+    if chart:
+        from eaves.bench.chart import save_model_chart
+
+        save_model_chart(comparisons, target.hardware, chart)
     raise typer.Exit(int(any(result.failure for each in comparisons for result in each.results)))
 
 

@@ -21,8 +21,9 @@ def bench(arguments, *paths):
 def test_converted_model_follows_the_loss_of_the_eager_one(tmp_path):
     pytest.importorskip("torchvision")
     arguments = "--model resnet50 --batch 2 --steps 2 --variants eager,converted --jobs 2 --warm-caches"
-    result = bench(f"{arguments} --json", tmp_path / "run.json")
+    result = bench(f"{arguments} --json", tmp_path / "run.json", "--chart", tmp_path / "run.svg")
     assert result.exit_code == 0, result.output
+    assert all(text in (tmp_path / "run.svg").read_text() for text in ("resnet50, batch 2", "after convert", " ms"))
     saved = json.loads((tmp_path / "run.json").read_text())
     assert (saved["format"], saved["kind"], saved["run"]["batch"]) == (1, "model", 2)
     eager, converted = saved["results"]

@@ -1,4 +1,4 @@
-"""Draws a report: bars for a list of workloads, lines for a sweep."""
+"""Draws results: bars for a list of workloads or of models, lines for a sweep."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
+from eaves.bench.models.results import Comparison
 from eaves.bench.results import OURS, PHASES, Report
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -18,6 +19,12 @@ STYLES = {
     "fla": ("FLA", "#56B4E9"),
     "onnxruntime": ("ONNX Runtime", "#CC79A7"),
     "numpy": ("NumPy", "#999999"),
+}
+VARIANT_STYLES = {
+    "eager": STYLES["torch"],
+    "compiled": STYLES["compile"],
+    "converted": ("after convert", STYLES[OURS][1]),
+    "both": ("after convert, compiled", "#56B4E9"),
 }
 SWEPT = {"softmax": "row width", "row_conv": "context"}
 SHARE = "share of copy speed"
@@ -32,9 +39,44 @@ def save_chart(report: Report, path: Path) -> None:
     for panel, phase in zip(panels, PHASES, strict=True):
         (_draw_lines if is_sweep else _draw_bars)(panel, report, phase)
         panel.set_title("forward" if phase == "forward" else "forward and backward")
+    _save(figure, f"{report.hardware}, through {report.backend}. Higher is faster.", path)
+
+
+def save_model_chart(comparisons: list[Comparison], hardware: str, path: Path) -> None:
+    """A bar is a variant's speed beside the first variant's, and its label the milliseconds of a step."""
+    run = comparisons[0].run
+    modes = {"step_seconds": "launched from Python"} | (
+        {"graph_seconds": "replayed as a CUDA graph"} if run.graph else {}
+    )
+    figure = Figure(figsize=(11, 1.8 + len(comparisons) * (0.1 + 0.14 * len(run.variants))), layout="constrained")
+    rows, thickness = np.arange(len(comparisons)), 0.8 / len(run.variants)
+    (panels,) = figure.subplots(1, len(modes), sharex=True, sharey=True, squeeze=False)
+    for panel, (field, title) in zip(panels, modes.items(), strict=True):
+        seconds = np.array([[getattr(result, field) for result in each.results] for each in comparisons], float)
+        for index, (variant, own) in enumerate(zip(run.variants, seconds.T, strict=True)):
+            label, colour = VARIANT_STYLES[variant]
+            bars = panel.barh(
+                _places(rows, index, thickness), seconds[:, 0] / own, thickness, label=label, color=colour
+            )
+            panel.bar_label(bars, [f"{each * 1e3:.1f} ms" for each in own], padding=2, fontsize=8)
+        panel.set_yticks(rows, [f"{each.run.model}, batch {each.run.batch}" for each in comparisons])
+        panel.set(
+            title=title, xlabel=f"times the speed of {run.variants[0]}", ylim=(len(rows) - 0.5, -0.5), xmargin=0.15
+        )
+    _save(figure, f"{'A training step' if run.training else 'Inference'} on {hardware}. Longer is faster.", path)
+
+
+def _places(rows: np.ndarray, index: int, thickness: float) -> np.ndarray:
+    """Where the bars of one contender lie within their rows."""
+    return rows - 0.4 + (index + 0.5) * thickness
+
+
+def _save(figure: Figure, title: str, path: Path) -> None:
+    panels = figure.axes
+    for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
         panel.set_axisbelow(True)
-    figure.suptitle(f"{report.hardware}, through {report.backend}. Higher is faster.")
+    figure.suptitle(title)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=120)
 
@@ -44,7 +86,7 @@ def _draw_bars(panel: Axes, report: Report, phase: str) -> None:
     for index, name in enumerate(report.contenders):
         label, colour = STYLES[name]
         shares = [result.shares(phase).get(name, 0) for result in report.results]
-        panel.barh(rows - 0.4 + (index + 0.5) * thickness, shares, thickness, label=label, color=colour)
+        panel.barh(_places(rows, index, thickness), shares, thickness, label=label, color=colour)
     panel.set_yticks(rows, [result.name for result in report.results])
     panel.set(xlabel=SHARE, ylim=(len(rows) - 0.5, -0.5))
     panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -105,7 +105,7 @@ def backward(x: Tensor, dy: Any, saved: Saved, wanted: Wanted) -> tuple[Tensor |
     if residual is not None and not is_recording((x, dy)):
         residual = residual.detach()
     lengths = None if saved._lengths is None else _lengths_tensor(saved._lengths, x, context.axes)
-    return function.call((x, dy, statistics, saved._mask, residual, lengths, None, None, None, None), options)
+    return function.call((x, dy, statistics, saved._mask, residual, lengths, None, None), options)
 
 
 def _lengths_tensor(lengths: Any, x: Tensor, axes: tuple[int, ...]) -> Any:

@@ -24,7 +24,7 @@ from eaves.ops.common.norm import check_parameter
 from eaves.ops.common.pytorch.norm import moments
 from eaves.runtime import checks
 from eaves.runtime.pytorch import compat
-from eaves.runtime.pytorch.signature import Call
+from eaves.runtime.pytorch.signature import Call, replaced
 from eaves.runtime.pytorch.tensors import compute_type, in_order_of
 
 
@@ -138,8 +138,7 @@ def backward(call: Call, exchange: Exchange | None = None) -> tuple[Tensor | Non
     x, activation = call.x, restore(call.activation, call.slope)
     checks.shape("dy", call.dy, x.shape)
     channels = Channels(x, call.axes, call.lengths, exchange)
-    dy = call.dy.to(channels.real) if call.dy_addend is None else call.dy.to(channels.real) + call.dy_addend
-    values, dz = channels.masked(x.to(channels.real)), channels.masked(dy)
+    values, dz = channels.masked(x.to(channels.real)), channels.masked(call.dy.to(channels.real))
     saved = [channels.spread(row) for row in call.statistics.unbind()]
     centred, inverse_deviation = channels.masked(values - saved[MEAN]), saved[INVERSE_DEVIATION]
     if call.mask is not None:
@@ -166,14 +165,17 @@ def backward(call: Call, exchange: Exchange | None = None) -> tuple[Tensor | Non
     dbias, dweight, dnormal = channels.own_sum(dz), channels.own_sum(dz * normal), dz
     if call.uses_batch:
         dnormal = dz - (channels.over_ranks(dbias) + normal * channels.over_ranks(dweight)) / count.clamp(min=1)
-    dx = dnormal * (weight * inverse_deviation)
-    dx = dx if call.dx_addend is None else dx + call.dx_addend
     return (
-        in_order_of(x, channels.masked(dx).to(x.dtype)) if call.wants_x else None,
+        in_order_of(x, channels.masked(dnormal * (weight * inverse_deviation)).to(x.dtype)) if call.wants_x else None,
         None if call.dweight_shape is None else dweight.reshape(call.dweight_shape).to(call.dweight_dtype),
         None if call.dbias_shape is None else dbias.reshape(call.dbias_shape).to(call.dbias_dtype),
         in_order_of(x, dz.to(x.dtype)) if call.wants_residual else None,
     )
+
+
+def fork_backward(call: Call) -> tuple[Tensor | None, ...]:
+    dx, *others = backward(call if call.dy_addend is None else replaced(call, dy=call.dy + call.dy_addend))
+    return dx if call.dx_addend is None else in_order_of(call.x, dx + call.dx_addend), *others
 
 
 def _packed(truths: Tensor, order: list[int]) -> Tensor:

@@ -17,6 +17,9 @@ from eaves.ops.common.norm import Wanted
 from eaves.ops.common.pytorch.norm import form
 from eaves.runtime.pytorch import compat
 
+_NO_GRADIENTS = (None,) * 6
+"""For the results and the options that `_forward` is handed."""
+
 
 def forward(operands: Operands, options: Options, forks_input: bool) -> tuple[Tensor, Tensor]:
     """Returns y, and the twin of y or of x. The gradient of x must be wanted."""
@@ -39,13 +42,15 @@ def _forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, *rest: 
 
 def _backward(ctx: Any, dy: Tensor | None, dtwin: Tensor | None) -> tuple[Tensor | None, ...]:
     if dy is None and (ctx.forks_input or dtwin is None):
-        return dtwin, *[None] * 9
+        return dtwin, None, None, None, *_NO_GRADIENTS
     if dy is None:
         dy, dtwin = dtwin, None
     x, mask, weight, bias, residual = ctx.saved_tensors
+    tensors = x, dy, ctx.statistics, mask, residual, None, weight, bias
+    if dtwin is None:
+        return *operators.BACKWARD.call(tensors, ctx.options), *_NO_GRADIENTS
     addends = (None, dtwin) if ctx.forks_input else (dtwin, None)
-    tensors = x, dy, ctx.statistics, mask, residual, None, weight, bias, *addends
-    return *operators.BACKWARD.call(tensors, ctx.options), *[None] * 6
+    return *operators.FORK_BACKWARD.call((*tensors, *addends), ctx.options), *_NO_GRADIENTS
 
 
 _apply = compat.autograd_function("EavesBatchNormFork", _forward, _backward)

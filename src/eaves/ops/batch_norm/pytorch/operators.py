@@ -22,7 +22,7 @@ from eaves.runtime.arrays.tensor import NUMPY_TYPES, TORCH_TYPES
 from eaves.runtime.pytorch.fast_path import FastPath
 from eaves.runtime.pytorch.gradient import Backward
 from eaves.runtime.pytorch.operator import Operator
-from eaves.runtime.pytorch.signature import Call, fields_of
+from eaves.runtime.pytorch.signature import Call
 from eaves.runtime.pytorch.tensors import compute_type, fake_like
 
 
@@ -100,13 +100,11 @@ def _backward_arguments(call: Call) -> tuple[BackwardArrays, Context, Wanted]:
     context = Context(call.x.shape, call.strides, call.axes, restore(call.activation, call.slope), call.uses_batch)
     weight = None if call.dweight_shape is None else Form(call.dweight_shape, NUMPY_TYPES[call.dweight_dtype])
     bias = None if call.dbias_shape is None else Form(call.dbias_shape, NUMPY_TYPES[call.dbias_dtype])
-    arrays = fields_of(call, BackwardArrays)._replace(lengths=lengths)
+    arrays = BackwardArrays(call.x, call.dy, call.statistics, call.mask, call.residual, lengths)
     return arrays, context, Wanted(call.wants_x, weight, bias, call.wants_residual)
 
 
 def _backward_kernels(call: Call) -> "partial[Any]":
-    if call.x.is_cpu and (call.dy_addend is not None or call.dx_addend is not None):
-        return partial(decomposition.backward, call)
     arrays, context, wanted = _backward_arguments(call)
     return partial(planner.backward, *arrays, None, context, wanted, False)
 
@@ -122,20 +120,39 @@ def _fake_backward(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
-_BACKWARD_ARGUMENTS = (
+_BACKWARD_TENSORS = (
     "Tensor x, Tensor dy, Tensor statistics, Tensor? mask, Tensor? residual, Tensor? lengths, Tensor? weight, "
-    "Tensor? bias, Tensor? dy_addend, Tensor? dx_addend, "
-    "SymInt[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, "
-    "bool wants_residual, SymInt[]? dweight_shape, ScalarType? dweight_dtype, SymInt[]? dbias_shape, "
-    "ScalarType? dbias_dtype"
+    "Tensor? bias"
+)
+_BACKWARD_OPTIONS = (
+    "SymInt[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, bool wants_residual, "
+    "SymInt[]? dweight_shape, ScalarType? dweight_dtype, SymInt[]? dbias_shape, ScalarType? dbias_dtype"
 )
 _GRADIENTS = "(Tensor? dx, Tensor? dweight, Tensor? dbias, Tensor? dresidual)"
 
 BACKWARD = Operator(
-    f"batch_norm_backward({_BACKWARD_ARGUMENTS}) -> {_GRADIENTS}",
+    f"batch_norm_backward({_BACKWARD_TENSORS}, {_BACKWARD_OPTIONS}) -> {_GRADIENTS}",
     kernels=_backward_kernels,
     fake=_fake_backward,
     decomposition=decomposition.backward,
+    as_given=["mask", "lengths"],
+)
+
+
+def _fork_backward_kernels(call: Call) -> "partial[Any]":
+    if call.x.is_cpu:
+        return partial(decomposition.fork_backward, call)
+    arrays, context, wanted = _backward_arguments(call)
+    arrays = arrays._replace(dy_addend=call.dy_addend, dx_addend=call.dx_addend)
+    return partial(planner.backward, *arrays, None, context, wanted, False)
+
+
+FORK_BACKWARD = Operator(
+    f"batch_norm_fork_backward({_BACKWARD_TENSORS}, Tensor? dy_addend, Tensor? dx_addend, {_BACKWARD_OPTIONS}) "
+    f"-> {_GRADIENTS}",
+    kernels=_fork_backward_kernels,
+    fake=_fake_backward,
+    decomposition=decomposition.fork_backward,
     as_given=["mask", "lengths"],
 )
 
@@ -150,7 +167,7 @@ def _backward_over_ranks(call: Call) -> tuple[Any, ...]:
 
 
 _SYNCHRONIZED = FastPath(
-    f"synchronized_backward({_BACKWARD_ARGUMENTS}, Exchange exchange) -> {_GRADIENTS}",
+    f"synchronized_backward({_BACKWARD_TENSORS}, {_BACKWARD_OPTIONS}, Exchange exchange) -> {_GRADIENTS}",
     kernels=lambda call: partial(_backward_over_ranks, call),
     fallback=lambda call: decomposition.backward(call, call.exchange),
     as_given=["mask", "lengths"],
