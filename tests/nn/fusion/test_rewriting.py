@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
-from nn.support import block_with, compare, original_and_converted
+from nn.support import assert_equal_in_float64, block_with, compare, images, original_and_converted, train_once
 from torch import nn
 from torch.nn import functional as F
+
+import eaves.nn
 
 FORWARDS = []
 
@@ -408,3 +410,28 @@ def test_result_is_unchanged(forward, calls):
     original, converted = original_and_converted(block_with(forward))
     for training in (True, False):
         assert compare(original.train(training), converted.train(training)) == calls
+
+
+def with_methods_of_tensors(self, x):
+    y, axes = self.relu(self.bn(x.sin())), (0, 1, 3, 2)
+    count, (first, second) = y.size(0), y.chunk(2, dim=1)
+    y = y.permute(*axes).reshape(count, -1).type_as(x).mul(self.conv.weight.sum()).to(dtype=x.dtype)
+    return y.flatten(1), first.mean(axes[2:]), torch.mean(second, 1), (first * second).view_as(second)
+
+
+def with_methods_of_containers(self, x):
+    outputs, named = [], {}
+    outputs.append(self.relu(self.bn(x)))
+    outputs.extend([x * 2])
+    named.update({"x": x})
+    name = "-".join(["a", "b"])
+    return torch.cat(outputs, dim=1), named.get(name.replace(name, "x"))
+
+
+@pytest.mark.parametrize("forward", [with_methods_of_tensors, with_methods_of_containers])
+def test_other_methods_compile_to_one_graph(forward):
+    original, converted = original_and_converted(block_with(forward))
+    assert eaves.nn.summary(converted)[0].fused == ("relu",)
+    x = images()
+    compiled = torch.compile(converted, fullgraph=True, backend="eager")
+    assert_equal_in_float64(train_once(compiled, x), train_once(original, x))

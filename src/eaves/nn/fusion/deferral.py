@@ -134,6 +134,13 @@ class Deferral:
                 self.flush()
         return value
 
+    def method(self, value: Any, attribute: str) -> Any:
+        """An attribute that is about to be called. The compiler cannot tell the type of a built-in one."""
+        found = getattr(self.owner(value, attribute), attribute)
+        if torch.compiler.is_dynamo_compiling() and isinstance(value, (Tensor, str, set, *_CONTAINERS)):
+            return lambda *args, **kwargs: found(*args, **kwargs)
+        return found
+
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
         """`getattr` or `hasattr`."""
         return function(self.owner(value, attribute), attribute, *default)

@@ -120,6 +120,9 @@ class _DryRun(Deferral):
     def owner(self, value: Any, attribute: str) -> Any:
         return value if value is UNKNOWN and attribute == "append" else super().owner(value, attribute)
 
+    def method(self, value: Any, attribute: str) -> Any:
+        return interpreter.attribute(self.owner(value, attribute), attribute)
+
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
         if not isinstance(value, nn.Module) or not isinstance(attribute, str):
             return self.value(UNKNOWN)

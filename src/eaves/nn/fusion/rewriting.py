@@ -236,13 +236,19 @@ class _Rewriter(ast.NodeTransformer):
                 is_add = isinstance(callee, ast.Attribute) and callee.attr == "add" and not node.keywords
                 rest = [*map(self.lazy if is_add and len(rest) == 1 else self.real, rest)]
                 named = self._keywords(node.keywords)
-                return _state("call", node, self.real(callee), self.lazy(first), *rest, keywords=named)
+                return _state("call", node, self._callee(callee), self.lazy(first), *rest, keywords=named)
             case ast.Call(_, [], [ast.keyword(str(name), first), *rest]):
                 named = self._keywords(rest)
-                leading = self.real(callee), ast.Constant(name), self.lazy(first)
+                leading = self._callee(callee), ast.Constant(name), self.lazy(first)
                 return _state("call_by_keyword", node, *leading, keywords=named)
-        callee = callee if self._is_builtin(callee, "super") else self._strict(callee)
+        callee = callee if self._is_builtin(callee, "super") else _state("value", callee, self._callee(callee))
         return _with(node, func=callee, args=[*map(self.visit, arguments)], keywords=[*map(self.visit, node.keywords)])
+
+    def _callee(self, node: ast.expr) -> ast.expr:
+        match callee := self.real(node):
+            case ast.Attribute(ast.Call(ast.Attribute(ast.Name(name), "owner"), arguments)) if name == STATE:
+                return _state("method", node, *arguments)
+        return callee
 
     def _keywords(self, keywords: list[ast.keyword]) -> list[ast.keyword]:
         return [_with(keyword, value=self.real(keyword.value)) for keyword in keywords]
