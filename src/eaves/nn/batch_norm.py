@@ -15,7 +15,7 @@ from eaves.ops.batch_norm.pytorch import autograd, fork
 from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch import compat
-from eaves.runtime.pytorch.routing import DECOMPOSITION, is_recording, route
+from eaves.runtime.pytorch.routing import is_recording
 
 
 class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
@@ -84,7 +84,7 @@ def normalize_and_fork(
     """`normalize`, with the twin of its result or of x where backward can take one: see fork.py."""
     state = _, _, mean, var, _ = compat.batch_norm_state(module)
     is_usual = module.training and not _synchronizes(module) and (mean is None) == (var is None)
-    if not (is_usual and is_recording((x,))) or route(x, residual, *state) == DECOMPOSITION:
+    if not (is_usual and is_recording((x,))):
         return normalize(module, x, residual, activation), None
     settings = True, module.track_running_stats, module.momentum, module.eps
     operands, options = _arguments(x, state, settings, residual, activation)

@@ -82,6 +82,7 @@ def addends_in(step):
 )
 def test_the_norm_adds_the_second_gradient(as_if_large, build, addends):
     original, converted, x = channels_last_pair(build(), as_if_large)
+    x = conv().to(x, memory_format=torch.channels_last)(x).detach()  # cuDNN's float64 results are contiguous.
     assert addends_in(lambda: compare(original, converted, x)) == addends
     assert addends_in(lambda: compare(original.eval(), converted.eval(), x)) == (0, 0)
     assert addends_in(lambda: compare(original.train(), eaves.nn.revert(converted).train(), x)) == (0, 0)
@@ -189,7 +190,7 @@ def test_checkpointing(as_if_large, use_reentrant):
 
 
 def test_compiled_and_exported(as_if_large):
-    stem = nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.ReLU(), nn.MaxPool2d(3, 1, 1))
+    stem = nn.Sequential(nn.BatchNorm2d(WIDTH), nn.ReLU(), nn.MaxPool2d(3, 1, 1), conv(), nn.BatchNorm2d(WIDTH))
     model = nn.Sequential(stem, Residual(), Residual(project=True), PreActivation(), PreActivation(), Dense())
     original, converted, x = channels_last_pair(model, as_if_large)
     exported = torch.export.export(copy.deepcopy(converted), (x,))
@@ -202,4 +203,4 @@ def test_compiled_and_exported(as_if_large):
     with eaves.explain() as launches:
         train_once(compiled, x)
     addends = [sum(each.constants.get(name, 0) for each in launches) for name in ("ADDS_TO_DY", "ADDS_TO_DX")]
-    assert addends == ([1, 2] if as_if_large == "cuda" else [0, 0])
+    assert addends == ([2, 2] if as_if_large == "cuda" else [0, 0])

@@ -11,6 +11,7 @@ from nn.support import (
     conv,
     graph_nodes,
     operator_calls,
+    train_once,
 )
 from torch import nn
 from torch.nn import functional
@@ -36,8 +37,10 @@ import eaves.nn
 def test_pooling_modules(as_if_large, pool, is_ours):
     original, converted, x = channels_last_pair(nn.Sequential(nn.BatchNorm2d(WIDTH), pool), as_if_large)
     with operator_calls("pool") as calls:
-        compare(original, converted, x)
-        compare(original, converted, x.contiguous())
+        # PyTorch 2.11 has a wrong gradient for padded averages of channels-last images on a GPU.
+        expected = train_once(original, x.contiguous())
+        assert_equal_in_float64(train_once(converted, x if is_ours else x.contiguous()), expected)
+        converted(x.contiguous() if is_ours else x)
     assert len(calls) == is_ours
     if is_ours:
         assert converted(x).stride() == original(x).stride()

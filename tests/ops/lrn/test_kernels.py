@@ -73,7 +73,8 @@ def spoil(x):
 def test_small_windows_take_one_kernel(backend, name):
     shape, dtype, size, options, on_gpu, on_cpu = SMALL[name]
     forward, _ = launches = check(backend, random(shape, dtype, scale=2), size, **options)
-    assert kernels_of(launches) == ["tiles", "tiles"]
+    slides = name == "half-planes-channels-last" and backend.kernels != "cpu"
+    assert kernels_of(launches) == ["tiles", "slide" if slides else "tiles"]
     if backend.kernels == "cpu":
         assert (len(forward.constants["window"].axes), len(forward.arguments["steps"])) == on_cpu
     else:

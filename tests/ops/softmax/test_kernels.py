@@ -101,7 +101,7 @@ def test_columns_that_need_a_large_block(backend):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((1, 3000, 72), float32), ((2, 1500, 40), bfloat16), ((2, 999, 49), float32)]
+    ("shape", "dtype"), [((1, 3000, 72), float32), ((2, 1500, 40), bfloat16), ((1, 9000, 8), float32)]
 )
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_columns_that_fill_a_cluster(backend, shape, dtype, log):

@@ -3,6 +3,7 @@
 ops/batch_norm/pytorch/fork.py makes the twins. Only the layers and adds that a `Deferral` runs itself ever get one.
 """
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -56,11 +57,13 @@ class Parts:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._known = [(weakref.ref(tensor), compat.version_of(tensor)) for tensor in tensors]
+        self._tensors, self._versions = list(map(weakref.ref, tensors)), compat.versions_of(tensors)
 
-    def after_them(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The rest of `tensors`, if those begin with these, unchanged. Otherwise none."""
-        for (known, version), tensor in zip(self._known, tensors, strict=False):
-            if known() is not tensor or version is None or compat.version_of(tensor) != version:
-                return ()
-        return tensors[len(self._known) :]
+    def shared_with(self, later: "Parts") -> int:
+        """How many these are, if the later ones begin with them, unchanged, and go on. Otherwise 0."""
+        count = len(self._tensors)
+        if self._versions is None or later._versions is None or len(later._tensors) <= count:
+            return 0
+        # Python hands out the same weak reference for as long as an object lives.
+        are_same = all(map(operator.is_, self._tensors, later._tensors)) and self._versions == later._versions[:count]
+        return count if are_same else 0

@@ -5,7 +5,7 @@ answer, which sends calls through the dispatcher or to the decomposition.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -108,6 +108,14 @@ def version_of(tensor: Tensor) -> int | None:
     if not _HAS_VERSIONS or torch.compiler.is_compiling() or tensor.is_inference():
         return None
     return tensor._version
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int] | None:
+    """`version_of` for many, outside the compiler. It is None unless PyTorch counts for all."""
+    try:
+        return [tensor._version for tensor in tensors] if _HAS_VERSIONS else None
+    except RuntimeError:  # A tensor of inference mode has no count.
+        return None
 
 
 _HAS_BASE = _private("torch:Tensor._base") is not None

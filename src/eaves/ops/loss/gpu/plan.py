@@ -28,7 +28,8 @@ _SHORT_ROW_BYTES = 128
 _COLUMN_ITEMS = 8
 _TOTAL_ITEMS = 16
 _SMALL_CAP = 32
-_COLUMN_VEC = 4
+"""Up to this soft cap, a gap is accurate enough without a series: see `quick_expm1` in formula.cl."""
+_COLUMN_LANES = 4
 
 
 class RowAxes(NamedTuple):
@@ -142,7 +143,7 @@ def _tile_short_rows(problem: Problem, vec: int, target: Target) -> Tiling:
 def _tile_columns(problem: Problem, target: Target) -> Tiling:
     outer = problem.target.ndim
     # Each lane has sums of its own, and eight sets would not fit in the registers.
-    most = min(most_lanes(problem.views), _COLUMN_VEC)
+    most = min(most_lanes(problem.views), _COLUMN_LANES)
     vec = widest_vector([view.permute([outer, *range(outer)]) for view in problem.views], most)
     threads, across = min(_BLOCK // 2, target.max_threads), problem.rows // vec
     # The steps are even, so that the last is not mostly empty.

@@ -15,6 +15,8 @@ BLOCK_THREADS = 256
 _SECTOR_BYTES = 32
 _VALUES = 16
 """How many float32 results a thread makes, as a rule."""
+_SLIDING_REGISTERS = 30
+"""A sliding thread needs these for its addresses and bounds."""
 _MOST_STEPS = 1 << 20
 """A sliding thread counts its rows in 32 bits."""
 _MOST_BLOCKS = 16
@@ -90,25 +92,34 @@ def choose_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     return Strip(axis, vec, rows, threads, _registers(problem, vec, rows + halo, halo, exchanges))
 
 
-_VEC, _ROWS, _THREADS, _EXTRA = 4, 8, 512, 32
-
-
 def _slides(problem: Problem) -> bool:
-    return not problem.window.is_small
+    """Whether a short strip's halo would be too large. On channels-last planes, its block's takes a good part too."""
+    window, is_half = problem.window, problem.x.itemsize == 2
+    if not window.is_small or len(window.axes) != 2 or problem.x.ndim - 1 in window.axes:
+        return not window.is_small
+    if problem.is_backward:
+        return is_half or window.size > 5
+    return is_half and widest_vector(problem.views) == 1
+
+
+_THREADS = 1024
 
 
 def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
-    window, words = problem.window, plan.real.itemsize // 4
-    # These are the queues of slide.cl, and what is loaded ahead.
-    kept, new = (3.5 * (window.size - 1), 5) if problem.is_backward else (1.5 * (window.size - 1), 3)
-    most = next(vec for vec in (4, 2, 1) if vec == 1 or (vec <= _VEC and vec * kept * words <= 64))
+    window, words, is_backward = problem.window, plan.real.itemsize // 4, problem.is_backward
+    # A thread keeps this many values in the queues of slide.cl, and needs this many more for each row of a step.
+    kept, new = (7 * window.size // 2 - 3, 5) if is_backward else (3 * window.size // 2 - 1, 3)
+    most = next(vec for vec in (4, 2, 1) if vec == 1 or vec * kept * words <= 64)
     vec = widest_vector(problem.views, min(most, most_lanes([problem.x, problem.out])))
-    rows = max(_ROWS // vec, 2)
-    registers = min(int((kept + new * rows) * vec * words) + _EXTRA, 255)
-    threads = _THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
-    fitting = plan.target.sm_registers // (4 * WARP * 8 * ceil_div(registers, 8)) * 4 * WARP
-    threads = min(threads, fitting, plan.target.max_threads, _shared_reals(plan) // (rows * vec) // WARP * WARP)
-    return Strip(axis, vec, rows, threads, registers, slides=True)
+    rows = max((4 if is_backward and len(window.axes) > 1 else 8) // vec, 2)
+    registers = min((kept + new * rows) * vec * words + _SLIDING_REGISTERS, 255)
+    # On channels-last planes, a block needs whole sectors of channels at each of its pixels.
+    has_narrow_pixels = len(window.axes) > 1 and problem.x.ndim - 1 not in window.axes and vec * problem.x.itemsize < 8
+    threads = _THREADS if has_narrow_pixels else BLOCK_THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
+    threads = min(threads, _resident_threads(plan.target, registers), plan.target.max_threads)
+    return Strip(
+        axis, vec, rows, min(threads, _shared_reals(plan) // (rows * vec * WARP) * WARP), registers, slides=True
+    )
 
 
 def _shared_reals(plan: Plan) -> int:
@@ -127,11 +138,15 @@ def _registers(problem: Problem, vec: int, rows: int, halo: int, exchanges: int)
 
 
 def min_blocks(target: Target, threads: int, registers: int) -> int:
-    """How many blocks fit on a multiprocessor. Each of its four schedulers has its own registers, for whole warps."""
+    """How many blocks fit on a multiprocessor."""
+    return max(min(_resident_threads(target, registers) // threads, resident_blocks(target, threads), _MOST_BLOCKS), 1)
+
+
+def _resident_threads(target: Target, registers: int) -> int:
+    """Each of a multiprocessor's four schedulers has its own registers, for whole warps."""
     # The estimates are tight for Hopper's code. Other architectures have other instructions, and get one step more.
-    registers += 0 if target.arch == 90 else 8
-    warps = 4 * (target.sm_registers // 4 // (WARP * 8 * ceil_div(registers, 8)))
-    return max(min(warps * WARP // threads, resident_blocks(target, threads), _MOST_BLOCKS), 1)
+    registers = min(registers + (0 if target.arch == 90 else 8), 255)
+    return 4 * WARP * (target.sm_registers // 4 // (WARP * 8 * ceil_div(registers, 8)))
 
 
 def tile_axes(problem: Problem, strip: Strip, target: Target) -> list[TileAxis] | None:

@@ -10,38 +10,15 @@ INLINE Pointer links_of(const int type, GLOBAL const void *links, const Sequence
     return pointer_at(type, links, strides, segment.sequence, segment.row, 0);
 }
 
-// Whether every tap counts in all of those results, in every thread of the warp. That holds away from the ends of
-// sequences, so the kernels have a second copy of their arithmetic for it, without the tests.
-INLINE bool are_full(const int after, const int type, const Raw *raws)
+INLINE uint link_at(const int i, const int type, const Raw *raws)
 {
-    const uint full = ~0u >> (32 - TAPS), word = BYTES_OF(type) == 1 ? full * (~0u / 255 >> 8 * max(4 - VEC, 0)) : full;
-    uint missing = 0;
-    if (LINKED) EACH(i, WINDOW_VECTORS(0, after)) EACH(j, WORDS_OF(type)) missing |= word & ~raws[i].word[j];
-#if ARCH && LINKED
-    asm volatile("{ .reg .pred p; .reg .b32 m; activemask.b32 m; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, m; }"
-                 : "+r"(missing));
-#endif
-    return missing == 0;
+    const int byte = i % VEC * BYTES_OF(type);
+    return LINKED ? raws[i / VEC].word[byte / 4] >> byte % 4 * 8 & (BYTES_OF(type) == 1 ? 0xff : ~0u) : 0;
 }
 
-#define EACH_COPY(is_full, condition) \
-    _Pragma("unroll") for (int is_full = !LINKED, chosen = condition; is_full < 2; is_full++) if (is_full == chosen)
-
-INLINE void unpack_links(uint *held, const int after, const int type, const Raw *raws, const bool is_full)
+INLINE real filtered(const real *window, const real *weights, uint link, real sum)
 {
-    EACH(i, STEP + after) {
-        const int byte = i % VEC * BYTES_OF(type);
-        held[i] = is_full ? ~0u : raws[i / VEC].word[byte / 4] >> byte % 4 * 8 & ~0u >> (32 - TAPS);
-    }
-}
-
-// `held` begins with the result's link. The mirrored filter gives dx, whose terms each come from another result.
-INLINE real filtered(const real *window, const real *weights, const uint *held, const bool mirrored, real sum)
-{
-    EACH(i, TAPS) {
-        const int tap = mirrored ? TAPS - 1 - i : i;
-        if (counts(held[mirrored ? i : 0], tap)) sum = fma(weights[tap], window[i], sum);
-    }
+    EACH(tap, TAPS) if (counts(link, tap)) sum = fma(weights[tap], window[tap], sum);
     return sum;
 }
 
@@ -73,13 +50,10 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
                 real window[TAPS - 1 + STEP], results[STEP];
                 unpack_window(window, LOOKBACK, LOOKAHEAD, signal.type, xs[item], segment, t);
                 read_state(window, TAPS - 1 + STEP, t - LOOKBACK, segment, LOOKBACK, team.channel);
-                EACH_COPY(is_full, are_full(0, linking.type, packed_links[item])) {
-                    uint held[STEP];
-                    unpack_links(held, 0, linking.type, packed_links[item], is_full);
-                    EACH(i, STEP) {
-                        const real y = activate(filtered(window + i, weights, held + i, false, initial), slope);
-                        results[i] = is_linked(held[i]) ? y : 0;
-                    }
+                EACH(i, STEP) {
+                    const uint link = link_at(i, linking.type, packed_links[item]);
+                    const real y = activate(filtered(window + i, weights, link, initial), slope);
+                    results[i] = is_linked(link) ? y : 0;
                 }
                 write_window(results, result, segment, t, accumulate);
             }
@@ -130,21 +104,23 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                 unpack_window(dz, LOOKAHEAD, LOOKBACK, gradient.type, dys[item], segment, t);
                 unpack_window(window, TAPS - 1, TAPS - 1, signal.type, xs[item], segment, t);
                 read_state(window, X_SIZE, t - (TAPS - 1), segment, LOOKBACK, channel);
-                EACH_COPY(is_full, are_full(TAPS - 1, linking.type, packed_links[item])) {
-                    uint held[DZ_SIZE];
-                    unpack_links(held, TAPS - 1, linking.type, packed_links[item], is_full);
-                    if (ACTIVATED) EACH(i, DZ_SIZE) {
-                        const real z = filtered(window + i, weights, held + i, false, initial);
-                        const int first = t - LOOKAHEAD;
-                        const bool is_inside = i >= segment.earliest - first && i < segment.end - first;
+                // Each dz goes to all its terms at once, since they share its link. Outside the sequence that is 0.
+                EACH(i, STEP) results[i] = 0;
+                EACH(i, DZ_SIZE) {
+                    const uint link = link_at(i, linking.type, packed_links[item]);
+                    const int time = t - LOOKAHEAD + i;
+                    if (ACTIVATED) {
+                        const real z = filtered(window + i, weights, link, initial);
+                        const bool is_inside = LINKED || (time >= segment.earliest && time < segment.end);
                         dz[i] = activate_backward(dz[i], is_inside ? z : 0, slope);
                     }
-                    if (SUMS) EACH(i, STEP) {
-                        EACH(tap, TAPS) if (counts(held[i], tap))
-                            sums[tap] = fma(dz[LOOKAHEAD + i], window[LOOKAHEAD + i + tap], sums[tap]);
-                        if (is_linked(held[i])) sums[TAPS] += dz[LOOKAHEAD + i];
+                    const bool is_own = SUMS && i >= LOOKAHEAD && i < LOOKAHEAD + STEP;
+                    EACH(tap, TAPS) if (counts(link, tap)) {
+                        const int row = i + tap - (TAPS - 1);
+                        if (row >= 0 && row < STEP) results[row] = fma(weights[tap], dz[i], results[row]);
+                        if (is_own) sums[tap] = fma(dz[i], window[i + tap], sums[tap]);
                     }
-                    EACH(i, STEP) results[i] = filtered(dz + i, weights, held + i, true, 0);
+                    if (is_own && is_linked(link)) sums[TAPS] += dz[i];
                 }
                 if (ROW_GRADIENTS && dx) write_window(results, result, segment, t, accumulate);
                 if (low && t < 0) EACH(i, STEP) {

@@ -15,12 +15,6 @@ DILATED, DILATED_BACKWARD = (kernel_beside(__file__, name) for name in ("dilated
 FEW_TAPS = 8
 
 
-def streams(problem: Problem, *others: View | None) -> bool:
-    """Whether these kernels run near the speed of a copy: with wide vectors, little halo and few ends of sequences."""
-    is_wide = _vector(problem, *others) * problem.x.itemsize >= 8
-    return is_wide and problem.context <= FEW_TAPS and problem.sequences.mean_length >= 256
-
-
 def is_faster(problem: Problem, out: View) -> bool:
     """Whether these kernels beat spans.cl. Each thread reads its whole halo, which pays if that is a few vectors."""
     return _outdoes_spans(problem, FEW_TAPS if _vector(problem, out) > 1 else 0)
@@ -80,19 +74,27 @@ def _dilated_items(problem: Problem, vec: int, is_backward: bool) -> int:
     )
 
 
+_BY_CHANNEL, _ITEMS = 1, 2
+
+
+def _team(length: int, step: int, items: int) -> int:
+    """The most threads whose round a sequence of this length mostly fills."""
+    return next(team for team in (WARP, 8, 4) if team == 4 or 2 * length > team * step * items)
+
+
 class _Geometry:
     """A team of threads takes one channel of a tile. Each thread takes `runs` runs of `step` times of it."""
 
     def __init__(self, plan: Plan, problem: Problem, vec: int, *, is_backward: bool) -> None:
         target, rows, has_few_taps = plan.target, problem.sequences.rows, problem.context <= FEW_TAPS
-        step, items = max(vec, 4 if has_few_taps else 8), 2 if has_few_taps else 1
+        step, items = max(vec, 4 if has_few_taps else 8), _ITEMS if has_few_taps else 1
         if problem.is_dilated:
             step, items = vec, _dilated_items(problem, vec, is_backward)
         threads = min(BLOCK_SIZE, target.max_threads)
         if not target.arch:
             # Without shuffles, each sum of each thread goes through local memory.
             threads, items = min(threads, WARP), 1
-        team = WARP if problem.sequences.mean_length >= WARP * step // 2 else 4
+        team = _team(problem.sequences.mean_length, step, items)
         # Tiles are shorter where that is needed to fill the device.
         most_runs = (32 if is_backward else 16) * ceil_div(4, step)
         runs = max(min(most_runs, problem.x.size // (step * 1024 * target.units)), 1)
@@ -108,7 +110,13 @@ class _Geometry:
         self.tiles = ceil_div(rows, tile_rows)
         blocks = ceil_div(self.tiles * problem.width * team, threads)
         self.grid = Grid(blocks, threads, min_blocks=min_blocks, dependent_launch=problem.links is not None)
-        self.constants: dict[str, int | str] = {"VEC": vec, "STEP": step, "ITEMS": items, "TEAM": team}
+        self.constants: dict[str, int | str] = {
+            "VEC": vec,
+            "STEP": step,
+            "ITEMS": items,
+            "TEAM": team,
+            "BY_CHANNEL": _BY_CHANNEL,
+        }
         self.constants |= {"TAPS": problem.context, "LOOKBACK": problem.lookback}
         self.arguments: dict[str, Argument] = {"rows": rows, "width": problem.width, "tiles": self.tiles}
         self.arguments["tile_rows"] = tile_rows

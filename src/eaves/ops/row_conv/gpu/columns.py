@@ -15,7 +15,8 @@ LONG_FILTER = kernel_beside(__file__, "long_filter")
 _ADDRESSING_REGISTERS = 56
 """A thread needs these for its addresses and its cursor."""
 _LONGEST_TILE = 8192
-_FAR, _PREFETCH, _ODD_TILE, _T_TILE, _T_EXTRA = 32, 1, 8192, 8192, 0
+_FAR, _T_TILE, _T_EXTRA, _WIDE = 32, 128, 0, 0
+_SECTOR_BYTES = 32
 _LONGEST_RUN = 256
 """At most this many terms are added one after another."""
 
@@ -28,13 +29,20 @@ class Column(NamedTuple):
     min_blocks: int
     tile: int = _LONGEST_TILE
     """The most rows that the thread reads."""
+    prefetches: bool = True
     is_transposed: bool = False
     """Whether the arrays hold time fastest: see strips.cl."""
 
     @property
     def constants(self) -> dict[str, int | str]:
-        prefetch = _FAR if self.is_transposed else _PREFETCH
-        return {"VEC": self.vec, "ROWS": self.rows, "TRANSPOSED": self.is_transposed, "PREFETCH": prefetch}
+        prefetch = _FAR if self.is_transposed else self.prefetches
+        return {
+            "VEC": self.vec,
+            "ROWS": self.rows,
+            "TRANSPOSED": self.is_transposed,
+            "PREFETCH": prefetch,
+            "WIDE": _WIDE,
+        }
 
     def across(self, width: int) -> int:
         """How many threads cover the channels."""
@@ -178,9 +186,12 @@ def _column(
     registers = vec * per_channel + in_flight + _ADDRESSING_REGISTERS + extras + problem.is_dilated * 8
     registers += is_transposed * _T_EXTRA
     min_blocks = resident_blocks(plan.target, BLOCK_SIZE, registers=min(registers, 255))
-    splits_sectors = problem.width * itemsize % 32 != 0
-    tile = _T_TILE if is_transposed else 32 if is_light else _ODD_TILE if splits_sectors else _LONGEST_TILE
-    return Column(vec, rows, min_blocks, tile, is_transposed)
+    if is_transposed:
+        return Column(vec, rows, min_blocks, max(_T_TILE, 4 * taps), is_transposed=True)
+    if problem.width * itemsize % _SECTOR_BYTES and not is_light:
+        # Neighbouring warps share sectors. In long tiles they would drift apart, and L2 would evict those half written.
+        return Column(vec, rows, min_blocks, max(64, 8 * taps), prefetches=False)
+    return Column(vec, rows, min_blocks, 32 if is_light else _LONGEST_TILE)
 
 
 def _tile_rows(plan: Plan, problem: Problem, column: Column, rows: int, threads: int, halo: int, most: int) -> int:

@@ -16,6 +16,7 @@ SUM_PARTIALS, LAST_ROWS, LINK = (kernel_beside(__file__, name) for name in ("sum
 
 _SHORTEST_SIGNAL = 64
 """A single channel counts as holding time fastest if its sequences are this long."""
+_SHORTEST_RUNS = 100
 _LONGEST_CACHED_SEQUENCE = 40
 
 
@@ -23,7 +24,7 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     by_time, rows = _goes_by_time(plan, problem, is_backward=False), range(problem.sequences.rows)
     problem = _prepared(plan, problem, by_time)
     result = _coalesced(plan, problem, out, by_time, is_read=accumulate != 0)
-    if by_time and _transposes(plan, problem, result):
+    if by_time and _transposes(plan, problem, is_backward=False):
         columns.slide(plan, problem, result, accumulate, is_transposed=True)
     elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster(problem, result):
         along_time.forward(plan, problem, result, accumulate)
@@ -43,7 +44,7 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
     results = targets._replace(
         dx=targets.dx and _coalesced(plan, problem, targets.dx, by_time, is_read=accumulate != 0)
     )
-    if by_time and _transposes(plan, problem, dy, results.dx):
+    if by_time and _transposes(plan, problem, is_backward=True):
         rows = range(problem.sequences.rows)
         partials = columns.slide_backward(plan, problem, dy, results, rows, accumulate=accumulate, is_transposed=True)
     elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster_backward(problem, dy, results.dx):
@@ -73,11 +74,18 @@ def _slides(plan: Plan, problem: Problem) -> bool:
     return problem.is_short or (not problem.is_long and plan.target.arch > 0 and plan.real == float32)
 
 
-def _transposes(plan: Plan, problem: Problem, *others: View | None) -> bool:
-    """Whether threads take channels although the arrays hold time fastest. A warp must be mostly busy for that."""
+def _transposes(plan: Plan, problem: Problem, is_backward: bool) -> bool:
+    """Whether threads take channels although the arrays hold time fastest. A warp must be mostly busy for that.
+
+    On long sequences a warp then streams from 32 places, which thrashes L2. That still beats the other kernels where
+    they would compute z several times.
+    """
     fills_warps = 4 * problem.width >= 3 * ceil_div(problem.width, WARP) * WARP
-    can = problem.is_short and not problem.is_dilated and plan.real == float32 and fills_warps
-    return can and not along_time.streams(problem, *others)
+    if not (problem.is_short and not problem.is_dilated and plan.real == float32 and fills_warps):
+        return False
+    if problem.context <= along_time.FEW_TAPS:
+        return problem.sequences.mean_length < _SHORTEST_RUNS
+    return not spans.fills_spans(problem) or bool(problem.links or (is_backward and problem.activation))
 
 
 def _is_narrow(plan: Plan, problem: Problem, is_backward: bool) -> bool:

@@ -12,12 +12,17 @@ typedef struct {
     Cursor cursor;
 } Team;
 
+// Neighbouring teams take neighbouring channels, since short sequences of those lie side by side.
 INLINE Team team_of(GLOBAL const char *bounds, const Sequences sequences, i64 rows, i64 width, i64 tiles, i64 tile_rows)
 {
-    const u64 index = block_id() * (BLOCK_SIZE / TEAM) + thread_id() / TEAM, channel = index / (u64)tiles;
-    const i64 tile = index - channel * tiles, start = tile * tile_rows;
-    Team team = {(i64)channel, tile, seek(cursor_of(bounds, sequences), start, min_i64(start + tile_rows, rows))};
-    if (team.channel >= width) team.cursor.sequence = sequences.count;
+    const u64 index = block_id() * (BLOCK_SIZE / TEAM) + thread_id() / TEAM;
+#if BY_CHANNEL
+    const i64 tile = index / (u64)width, channel = index - tile * width, start = tile * tile_rows;
+#else
+    const i64 channel = index / (u64)tiles, tile = index - channel * tiles, start = tile * tile_rows;
+#endif
+    Team team = {channel, tile, seek(cursor_of(bounds, sequences), start, min_i64(start + tile_rows, rows))};
+    if (tile >= tiles || channel >= width) team.channel = width, team.cursor.sequence = sequences.count;
     return team;
 }
 

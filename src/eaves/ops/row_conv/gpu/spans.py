@@ -9,12 +9,13 @@ from eaves.runtime.view import View, ceil_div
 
 SPANS, SPANS_BACKWARD = (kernel_beside(__file__, name) for name in ("spans", "spans_backward"))
 
-_STEPS = (3, 9, 17)
-"""The times that a thread may take. Each makes a span a little longer than a power of two."""
+_STEPS = (3, 5, 9, 13, 17, 25)
+"""The times that a thread may take. Their spans are a little longer than a power of two, or than 1.5 times one."""
 _FEW_TAPS = 8
-"""Such filters have along_time.cl for short sequences, so they are compiled for the longest step alone."""
+"""Such filters have along_time.cl for short sequences, so they are compiled for the two longest steps alone."""
+_MORE = 0
 _FEW_CHANNELS = 8
-_TEAM_BYTES = 5 << 10
+_TEAM_BYTES = 7 << 10
 """The shared memory of one team, for a short filter in float32."""
 
 
@@ -25,7 +26,7 @@ def fills_spans(problem: Problem) -> bool:
 
 def interleaves(plan: Plan, problem: Problem) -> bool:
     """Whether x holds a few channels fastest, and one block has room for a team for each."""
-    most = min(_FEW_CHANNELS, plan.target.max_threads // WARP, plan.target.shared_bytes // _TEAM_BYTES)
+    most = min(_FEW_CHANNELS, plan.target.max_threads // WARP, min(plan.target.shared_bytes, 48 << 10) // _TEAM_BYTES)
     return 1 < problem.width <= most and problem.is_short and plan.real == float32 and not runs_along_time(problem.x)
 
 
@@ -47,6 +48,7 @@ def convolve(
     registers = (
         (102 if accumulate or dy or dstate else 72 if 0 < plan.target.arch < 90 else 64) * plan.real.itemsize // 4
     )
+    registers = registers * max(_step(problem), 17) // 17 + _MORE
     plan.launch(
         SPANS,
         _grid(plan, problem, ceil_div(len(rows), tile_rows), registers),
@@ -72,7 +74,7 @@ def sum_products(
     partials = earlier or plan.empty((tiles, stack, taps + 1, problem.width), plan.real)
     plan.launch(
         SPANS_BACKWARD,
-        _grid(plan, problem, tiles * stack, 102 if plan.real.itemsize == 4 else 255),
+        _grid(plan, problem, tiles * stack, 255 if plan.real.itemsize > 4 else 102 if _step(problem) <= 17 else 128),
         flags(problem, 0.0) | {"STEP": _step(problem), "TAPS": taps} | _layout(plan, problem, dz),
         **sequence_arguments(problem.sequences, x=problem.x, dy=dz, state=problem.state),
         partials=partials,
@@ -101,7 +103,7 @@ def _grid(plan: Plan, problem: Problem, teams_per_channel: int, registers: int) 
 
 def _step(problem: Problem) -> int:
     """The cheapest step for a sequence of the mean length. A round costs as much as four more times for each thread."""
-    steps = _STEPS[-1:] if problem.context <= _FEW_TAPS else _STEPS
+    steps = _STEPS[-2:] if problem.context <= _FEW_TAPS else _STEPS
     return min(steps, key=lambda step: ceil_div(problem.sequences.mean_length, WARP * step) * (step + 4))
 
 

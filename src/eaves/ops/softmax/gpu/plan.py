@@ -32,12 +32,9 @@ _SHORT_ROW = 64
 # These pairs of a block's threads and the vectors that each holds are tried in turn. Small blocks come first, because
 # one of them can load while its neighbours compute.
 _LONG_ROWS = ((256, 8), (256, 16), (512, 16))
-# These pairs of a block's threads and the bytes that it reads side by side are tried in turn for a cluster.
-_LONG_COLUMNS = ((256, 128), (512, 128), (512, 64))
-_REGS = 128
-_TWICE = (256, 128)
+_REGS = 80
 _MOST_ACROSS = 64
-_ITEMS = {16: 10, 8: 16, 4: 32, 2: 32}
+_ITEMS = {16: 10, 8: 16, 4: 32, 2: 16}
 """The most vectors that a thread holds of its columns, by their bytes."""
 
 
@@ -163,29 +160,34 @@ def _short_rows(plan: Plan, problem: Problem, vec: int) -> None:
     )
 
 
-def tile_columns(width: int, neighbours: int, vector_bytes: int, target: Target) -> Tiling:
+def tile_columns(width: int, neighbours: int, vector_bytes: int, inputs: int, target: Target) -> Tiling:
     """Tile rows of this width, of which `neighbours` vectors lie side by side."""
-    most_items = _ITEMS[vector_bytes]
-
-    def across(nbytes: int) -> int:
-        wanted = _MOST_ACROSS if _takes_all(neighbours, vector_bytes) else nbytes // vector_bytes
-        return min(wanted, next_power_of_two(neighbours), target.max_threads)
-
-    def tiling(threads: int, team: int, cluster: int = 1) -> Tiling:
-        items = _bucket(min(ceil_div(width, team * cluster), most_items), (2, 3, 4, 6, 8, 10, 12, 16, 24, 32))
-        return Tiling(team, items, threads, cluster, resident_blocks(target, threads, registers=_REGS))
-
-    # A block reads 128 bytes side by side where the row allows. A larger block reads 64 if that keeps the row whole.
+    most_items, block = _ITEMS[vector_bytes], min(_BLOCK, target.max_threads)
+    # A block reads 128 bytes side by side where the row allows, or 64 if that keeps the row on the chip.
+    wide, narrow = (
+        min(
+            _MOST_ACROSS if _takes_all(neighbours, vector_bytes) else nbytes // vector_bytes,
+            next_power_of_two(neighbours),
+            block,
+        )
+        for nbytes in (128, 64)
+    )
     team = next_power_of_two(ceil_div(width, 6 if width <= 48 else most_items))
-    threads = max(min(team * across(128), _BLOCK), team * across(64), 128)
-    if threads <= min(2 * _BLOCK, target.max_threads):
-        return tiling(threads, team)
-    for threads, nbytes in _LONG_COLUMNS:
-        cluster = next_power_of_two(ceil_div(width, threads // across(nbytes) * most_items))
-        if 1 < cluster <= target.max_cluster:
-            return tiling(threads, threads // across(nbytes), cluster)
-    threads = min(_TWICE[0], target.max_threads)
-    return tiling(threads, min(team, threads // across(_TWICE[1])))
+    threads, cluster, registers = max(min(team * wide, _BLOCK), team * narrow, 128), 1, 128
+    if threads > min(2 * _BLOCK, target.max_threads):
+        threads, cluster = block, team * narrow // block
+        if vector_bytes == VECTOR_BYTES and 1 < cluster <= target.max_cluster:
+            team, registers = block // narrow, _REGS  # A third block computes while two wait for their clusters.
+        else:
+            team, cluster, registers = min(team, block // wide), 1, 80 if inputs == 1 else 128
+    items = _bucket(min(ceil_div(width, team * cluster), most_items), (2, 3, 4, 6, 8, 10, 16, 24, 32))
+    return Tiling(
+        team,
+        items,
+        threads,
+        cluster,
+        resident_blocks(target, threads, registers=64 if vector_bytes == 2 else registers),
+    )
 
 
 def _takes_all(neighbours: int, vector_bytes: int) -> bool:
@@ -198,7 +200,7 @@ def _columns(plan: Plan, problem: Problem, target: Target) -> _Kernel:
     transposed = problem.permute([outer, *range(outer)]).views
     vec = widest_vector(transposed)
     neighbours, vector_bytes = transposed[0].shape[-1] // vec, vec * max(view.itemsize for view in transposed)
-    tiling = tile_columns(problem.width, neighbours, vector_bytes, target)
+    tiling = tile_columns(problem.width, neighbours, vector_bytes, len(transposed) - 1, target)
     parts, threads_across = (
         ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster),
         tiling.threads // tiling.team,
