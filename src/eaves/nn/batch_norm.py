@@ -112,8 +112,9 @@ def _arguments(
         mean = var = count = None
     # A momentum of None is 1 / the count of batches. Without a count it is 0, as in PyTorch.
     options = Options((1,), activations.lookup(activation), bool(training), momentum is None and count is not None)
-    momentum = api.checked_momentum(momentum or 0.0, training, mean)
-    return (x, None, residual, lengths, weight, bias, mean, var, count, momentum, checked_eps(eps)), options
+    if not (type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 0 <= eps <= 1):
+        momentum, eps = api.checked_momentum(momentum or 0.0, training, mean), checked_eps(eps)
+    return (x, None, residual, lengths, weight, bias, mean, var, count, momentum, eps), options
 
 
 def _traced(x: Tensor, state: Any, settings: Any, **given: Any) -> Tensor:

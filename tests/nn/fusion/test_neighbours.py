@@ -84,7 +84,7 @@ def test_squeeze_and_excitation(as_if_large, forward):
     compare(original, converted, x)
     y = converted(x)
     assert y.stride() == original(x).stride()
-    assert "EavesPlaneMeansBackward" in graph_nodes(y)
+    assert "_PlaneMeansBackward" in graph_nodes(y)
     assert "MulBackward0" not in graph_nodes(y)
     assert torch.autograd.gradgradcheck(converted, x.requires_grad_(), fast_mode=True, nondet_tol=1e-9)
 

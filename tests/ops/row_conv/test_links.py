@@ -57,7 +57,7 @@ def test_against_the_definition(backend, layout, width, kernel, time, context, d
     expected = reference.row_conv(**arguments), *reference.row_conv_backward(dy, **arguments)
     for result, wanted in zip(results, expected, strict=False):
         assert_close(result, wanted)
-    kernel = kernel or ("along_time" if time >= 1000 else "slide")
+    kernel = kernel or ("along_time" if time >= 100 else "slide")
     assert ran[:2] == ["link", "filter_rows" if backend.kernels == "cpu" else kernel]
 
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from eaves.nn import group_norm
 from eaves.nn.fusion import neighbours, operations
 from eaves.nn.fusion.forks import Fork, Parts
-from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Role, Step
+from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Step
 from eaves.ops.common.activations import IDENTITY, RELU
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import KERNELS, route
@@ -31,7 +31,9 @@ METHODS = "_eaves_methods"
 SKIPPED = "_eaves_skipped"
 """The attribute of a module that must always be called as it is."""
 
-_MODULE_CALL = nn.Module.__call__
+_FORK_SIZES = 2
+"""A twin saves less than the other neighbours do, so its tensor must be this many times as large."""
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (list, tuple, dict, range)
 _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _INERT = (type(None), int, float, str, nn.Module, *_CONTAINERS)
@@ -58,18 +60,25 @@ class Method:
 class Deferred:
     """The result of a norm that may not have run yet, or a tensor that only rewritten code has seen."""
 
-    def __init__(self, result: Any = None, norm: Any = None, module: Any = None, x: Any = None) -> None:
-        self.result, self.norm, self.module, self.x = result, norm, module, x
-        self.residual: Any = None
-        self.owns_residual = False
-        self.activation = IDENTITY
-        self.is_shared = False
-        """Whether another variable, or other code, may see it too. Then only steps in place can be fused."""
-        self.fork: Fork | None = None
-        self.parts: Parts | None = None
-        """What it was joined from, if it is a concatenation."""
-        self.source: Deferred | None = None
-        """What x came from, if the norm is to make a twin of that."""
+    # Every convolution's result is one, so the usual values cost no assignment.
+    norm: Any = None
+    module: Any = None
+    x: Any = None
+    residual: Any = None
+    owns_residual = False
+    activation = IDENTITY
+    is_shared = False
+    """Whether another variable, or other code, may see it too. Then only steps in place can be fused."""
+    may_fork = False
+    """Whether a twin of the result would pay, should that have two consumers."""
+    source: "Deferred | None" = None
+    """What x came from, if the norm is to make a twin of that instead."""
+    fork: Fork | None = None
+    parts: Parts | None = None
+    """What it was joined from, if it is a concatenation."""
+
+    def __init__(self, result: Any = None) -> None:
+        self.result = result
 
 
 class Deferral:
@@ -80,6 +89,8 @@ class Deferral:
         self._concatenation: Deferred | None = None
         """The last one that a batch norm alone has read."""
         self._has_global_hooks = compat.has_global_hooks()
+        # Export and TorchScript record which module each operation came from.
+        self._calls_convolutions = not compat.HAS_CONV_FORWARD or compat.is_exporting() or torch.jit.is_tracing()
 
     # Values.
 
@@ -167,7 +178,7 @@ class Deferral:
                 if method is not None and self._may_bypass(callee):
                     return self._enter(method, callee, x, args, kwargs)
             elif not args and not kwargs and type(callee).forward is layer.forward and self._may_bypass(callee):
-                return self._call_layer(layer, callee, x)
+                return getattr(self, layer.role)(layer, callee, x)
         elif isinstance(callee, MethodType):
             if isinstance(callee.__self__, nn.Module) and (method := self._method_of(callee)) is not None:
                 return self._enter(method, callee.__self__, x, args, kwargs)
@@ -207,8 +218,9 @@ class Deferral:
         return self._sum(self.read(take(left)), self.read(take(right)), in_place)
 
     def multiply(self, left: Any, right: Any) -> Any:
-        product = neighbours.gate(left, right)
-        product = neighbours.gate(right, left) if product is None else product
+        product = None
+        if type(left) is Tensor and type(right) is Tensor and not torch.compiler.is_compiling():  # It has its own gate.
+            product = neighbours.gate(*((left, right) if left.numel() > right.numel() else (right, left)))
         return self.private(left * right if product is None else product)
 
     def mean(self, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -219,20 +231,26 @@ class Deferral:
     def run(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An ordinary call."""
         self.flush()
-        return callee(*[self.value(argument) for argument in args], **kwargs)
+        return callee(*[self.unwrap(each) if type(each) is Deferred else each for each in args], **kwargs)
 
     def defer(self, norm: Norm, module: nn.Module, x: Any) -> Deferred | None:
         """Hold back a call of a norm module. The result is None if the module must take this x itself."""
-        if x is self.pending and x is not None and x.norm is BIAS:
-            self._cancel_bias(x, norm, module)
-        self.flush()
-        is_forkable = type(x) is Deferred and x.fork is None and norm.run_and_fork is not None
-        forks_input = is_forkable and self._is_read_again(x)
+        if self.pending is not None:
+            if x is self.pending and x.norm is BIAS:
+                self._cancel_bias(x, norm, module)
+            self.flush()
+        can_fork = norm.run_and_fork is not None and torch.is_grad_enabled()
+        forks_input = can_fork and type(x) is Deferred and (x.is_shared or x.parts) and self._is_read_again(x)
         prepared = self._prepare(norm, module, self._operand(x))
-        self.pending = None if prepared is None else Deferred(None, norm, module, prepared)
-        if self.pending is not None and forks_input and prepared is x.result:
-            self.pending.source = x
-        return self.pending
+        if prepared is None:
+            return None
+        pending = self.pending = Deferred()
+        pending.norm, pending.module, pending.x = norm, module, prepared
+        if forks_input and prepared is x.result:
+            pending.source = x
+        elif can_fork:
+            pending.may_fork = neighbours.is_large(prepared, _FORK_SIZES)
+        return pending
 
     def _cancel_bias(self, pending: Deferred, norm: Norm, module: nn.Module) -> None:
         """Leave out a pending bias whose only consumer is a norm that would subtract it again."""
@@ -241,23 +259,28 @@ class Deferral:
             self.pending, pending.result = None, neighbours.WithoutEffect.apply(pending.x, bias)
             pending.x = None
 
-    def _call_layer(self, layer: Layer, module: nn.Module, x: Any) -> Any:
-        if layer.role is Role.LINEAR or (layer.role is Role.NORM and layer.norm.is_linear):
-            if self.pending is not None and x is self.pending:
-                self.flush(module)
-            x = self._operand(x)
-            pending = self.pending
-            if pending is not None and (pending.norm.is_linear or not self._may_overtake(module, x, pending)):
-                self.flush()
-            if self.pending is not None:
-                return self.private(self._run_linear(module, x))
-            held = self.defer(layer.norm, module, x) if layer.role is Role.NORM else self._defer_bias(module, x)
-            return held or self.private(self._run_linear(module, x))
-        if layer.role is Role.NORM:
-            return self.defer(layer.norm, module, x) or self.run(module, x)
-        if layer.role is Role.IDENTITY:
-            return x
-        function, *args = layer.as_function(module)
+    def _call_linear(self, layer: Layer, module: nn.Module, x: Any) -> Any:
+        if self.pending is not None and x is self.pending:
+            self.flush(module)
+        x, pending = self._operand(x), self.pending
+        if pending is not None and (pending.norm.is_linear or not self._may_overtake(module, x, pending)):
+            self.flush()
+        is_next = layer.norm is not None and self.pending is None
+        return (is_next and self.defer(layer.norm, module, x)) or self._run_linear(module, x)
+
+    def _call_norm(self, layer: Layer, module: nn.Module, x: Any) -> Any:
+        if layer.norm.is_linear:
+            return self._call_linear(layer, module, x)
+        return self.defer(layer.norm, module, x) or self.run(module, x)
+
+    def _call_activation(self, layer: Layer, module: nn.Module, x: Any) -> Any:
+        return x if x is self.pending and self._activates(x, layer.describe(module)) else self.run(module, x)
+
+    def _call_identity(self, layer: Layer, module: nn.Module, x: Any) -> Any:
+        return x
+
+    def _call_as_function(self, layer: Layer, module: nn.Module, x: Any) -> Any:
+        function, *args = layer.describe(module)
         return self._call_function(function, x, args, {}) or self.run(module, x)
 
     def _call_function(self, function: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
@@ -287,7 +310,7 @@ class Deferral:
         if x.activation.name is not None:
             return False
         x.activation = step.activation
-        if not (x.norm.has_choice or self._may_fork(x)):
+        if not (x.norm.has_choice or x.may_fork):
             self.flush()
         return True
 
@@ -319,10 +342,8 @@ class Deferral:
     # A dry run replaces the rest, since it touches tensors or classes.
 
     def _may_bypass(self, module: nn.Module) -> bool:
-        """Whether calling the module only runs its class's `forward`. Tracers such as torch.fx patch `__call__`."""
-        if self._has_global_hooks or type(module).__call__ is not _MODULE_CALL or compat.is_observed(module):
-            return False
-        return "forward" not in module.__dict__ and SKIPPED not in module.__dict__
+        """Whether calling the module only runs its class's `forward`."""
+        return not self._has_global_hooks and compat.runs_only_forward(module, SKIPPED)
 
     def _forward_of(self, module: nn.Module) -> Method | None:
         method = getattr(type(module), METHODS, {}).get("forward")
@@ -347,17 +368,12 @@ class Deferral:
             is_only = consumer is not None and not pending.is_shared
             result = group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x)
             return norm.run(module, x, residual, pending.activation, result)
-        forked = pending.source or (consumer is not None and pending.is_shared and self._may_fork(pending) and pending)
+        forked = pending.source or (consumer is not None and pending.is_shared and pending.may_fork and pending)
         if not forked:
             return norm.run(module, x, residual, pending.activation)
         y, twin = norm.run_and_fork(module, x, residual, pending.activation, forked is not pending)
         forked.fork = None if twin is None else Fork(twin, is_input=forked is not pending)
         return y
-
-    def _may_fork(self, pending: Deferred) -> bool:
-        """Whether a twin of the result would pay, should that have two consumers."""
-        can = pending.norm.run_and_fork is not None and pending.source is None
-        return can and neighbours.is_large(pending.x) and pending.x.requires_grad
 
     def _is_read_again(self, value: Deferred) -> bool:
         """Whether a twin of a norm's input is likely to find a consumer, and would pay."""
@@ -365,7 +381,7 @@ class Deferral:
         if value.parts is not None and not value.is_shared:
             self._concatenation = value
             return True
-        return value.is_shared and neighbours.is_large(value.result)
+        return value.fork is None and value.is_shared and neighbours.is_large(value.result, _FORK_SIZES)
 
     def _concatenate(self, tensors: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors, axis = self.value(tensors), (*args, *kwargs.values())
@@ -385,11 +401,6 @@ class Deferral:
     def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
         result = faster(self.value(x), *args, **kwargs)
         return None if result is None else Deferred(result)
-
-    def _defer_bias(self, module: nn.Module, x: Any) -> Deferred | None:
-        unbiased = neighbours.convolve_without_bias(module, x)
-        self.pending = None if unbiased is None else Deferred(None, BIAS, module, unbiased)
-        return self.pending
 
     def _is_tensor(self, value: Any) -> bool:
         return type(value) in (Tensor, Deferred)
@@ -415,7 +426,15 @@ class Deferral:
         return first + second
 
     def _run_linear(self, module: nn.Module, x: Any) -> Any:
-        return module(x)
+        if self._calls_convolutions or type(module) not in _CONVOLUTIONS or type(x) is not Tensor:
+            return self.private(module(x))
+        # Few convolutions give over 32 times their input, and the whole test costs more than this one.
+        if self.pending is None and 32 * x.numel() >= neighbours.FEWEST_ELEMENTS and neighbours.defers_bias(module, x):
+            pending = Deferred()
+            pending.norm, pending.module, pending.x = BIAS, module, compat.convolve(module, x, with_bias=False)
+            self.pending = pending
+            return pending
+        return self.private(compat.convolve(module, x))
 
     def private(self, result: Any) -> Any:
         """A tensor that was just made, so that a norm's result can be added to it in place and still be fused."""

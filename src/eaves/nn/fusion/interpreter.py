@@ -147,6 +147,7 @@ class Interpreter:
     def _restore(self, state: _State) -> None:
         self._variables, self._deferral.pending = dict(state.variables), state.pending
         for deferred, fields in state.fields.items():
+            vars(deferred).clear()
             vars(deferred).update(fields)
 
     def _bind(self, target: ast.expr, value: Any) -> None:

@@ -5,26 +5,24 @@ tensors on a GPU. Each function gives None where PyTorch's own operation should 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch import Tensor
 from torch.nn import functional
 
 from eaves.nn.inputs import is_ordinary
-from eaves.ops.batch_norm import api
+from eaves.ops.batch_norm import planner
 from eaves.ops.batch_norm.planner import Operands
+from eaves.ops.batch_norm.pytorch import autograd as batch_norm
 from eaves.ops.common.activations import IDENTITY, Activation
 from eaves.ops.pool.problem import LARGEST_WINDOW, Options
 from eaves.ops.pool.pytorch import operators as pooling
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import DECOMPOSITION, is_recording, route
 
 DEVICE_TYPE = "cuda"
-FEWEST_ELEMENTS = 1 << 23
-"""One pass over this many halves takes an H100 about as long as a call takes the host."""
+FEWEST_ELEMENTS = 1 << 24
+"""At about this size, an H100 saves as much time as the host loses."""
 
 _PLANES = ((2, 3), (3, 2), (-2, -1), (-1, -2))
 
@@ -33,8 +31,9 @@ def has_kernels(x: Any) -> bool:
     return is_ordinary(x) and x.device.type == DEVICE_TYPE and x.is_floating_point() and route(x) != DECOMPOSITION
 
 
-def is_large(x: Any) -> bool:
-    return type(x) is Tensor and x.numel() >= FEWEST_ELEMENTS and has_kernels(x)
+def is_large(x: Any, times: int = 1) -> bool:
+    """`times` is for what saves less, and so needs that many times the size."""
+    return type(x) is Tensor and x.numel() >= times * FEWEST_ELEMENTS and has_kernels(x)
 
 
 # These three have the parameters of their namesakes.
@@ -67,40 +66,31 @@ def avg_pool2d(
 
 
 def adaptive_avg_pool2d(x: Any, output_size: Any) -> Tensor | None:
-    return _plane_means(x, lambda x: functional.adaptive_avg_pool2d(x, 1)) if _pair(output_size) == (1, 1) else None
+    return _PlaneMeans.apply(x, None) if _has_large_gradient(x) and _pair(output_size) == (1, 1) else None
 
 
 def mean(x: Any, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Tensor | None:
     """`Tensor.mean`."""
     is_over_planes = isinstance(dim, (tuple, list)) and tuple(dim) in _PLANES and not (others or named)
-    return _plane_means(x, lambda x: x.mean(dim, keepdim)) if is_over_planes else None
+    return _PlaneMeans.apply(x, bool(keepdim)) if is_over_planes and _has_large_gradient(x) else None
 
 
-def gate(x: Any, factors: Any) -> Tensor | None:
+def gate(x: Tensor, factors: Tensor) -> Tensor | None:
     """Images times a factor for each of their planes. Backward makes both gradients in one pass."""
-    # The compiler has kernels of its own for this, and for the means.
-    if is_compiling() or not (is_large(x) and _is_channels_last(x) and type(factors) is Tensor):
+    if not (is_large(x, 1 if x.requires_grad else 4) and _is_channels_last(x)):
         return None
     fits = factors.shape == (*x.shape[:2], 1, 1) and factors.dtype == x.dtype and factors.device == x.device
-    return _affine(x, (0, 1), factors.flatten(1), None) if fits and has_kernels(factors) else None
+    return _affine(x, (0, 1), factors.flatten(1), None) if fits and is_ordinary(factors) else None
 
 
-def convolve_without_bias(module: Any, x: Any) -> Tensor | None:
-    """PyTorch adds the bias in a pass of its own too, which `add_bias` can fuse with what follows."""
-    convolve = _CONVOLUTIONS.get(type(module))
-    if convolve is None or module.bias is None or module.groups != 1 or module.padding_mode != "zeros":
-        return None
+def defers_bias(module: Any, x: Any) -> bool:
+    """Whether a convolution should leave its bias to `add_bias`. PyTorch adds it in a pass of its own too."""
     weight, bias = module.weight, module.bias
-    if type(x) is not Tensor or x.ndim != weight.ndim or bias.shape != weight.shape[:1]:
-        return None
+    if bias is None or module.groups != 1 or x.ndim != weight.ndim or "_conv_forward" in vars(module):
+        return False
     if x.numel() * module.out_channels < FEWEST_ELEMENTS * module.in_channels * math.prod(module.stride):
-        return None
-    if not (has_kernels(x) and has_kernels(weight) and has_kernels(bias) and bias.dtype == weight.dtype):
-        return None
-    return convolve(x, weight, None, module.stride, module.padding, module.dilation)
-
-
-_CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {nn.Conv2d: functional.conv2d, nn.Conv3d: functional.conv3d}
+        return False
+    return bias.shape == weight.shape[:1] and bias.dtype == weight.dtype and has_kernels(x) and has_kernels(bias)
 
 
 def add_bias(module: Any, x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
@@ -127,7 +117,7 @@ def _affine(
     """A batch norm whose statistics change nothing."""
     shape = [x.shape[axis] for axis in axes]
     operands = Operands(x, None, residual, None, weight, bias, x.new_zeros(shape), x.new_zeros(shape), eps=1.0)
-    return api.normalize(operands, api.checked_options(axes, activation, False))
+    return batch_norm.forward_of_module(tuple(operands), planner.Options(axes, activation, False))
 
 
 def _pool(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Tensor | None:
@@ -153,20 +143,20 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
 
 
-def _plane_means(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+def _has_large_gradient(x: Any) -> bool:
+    return is_large(x) and _is_channels_last(x) and is_recording((x,))
+
+
+class _PlaneMeans(torch.autograd.Function):
     """PyTorch's gradient is a whole contiguous tensor, which is slow to add to a channels-last one. Ours is a view."""
-    pays = not is_compiling() and is_large(x) and _is_channels_last(x) and is_recording((x,))
-    return _apply_to_planes(x, function) if pays else None
 
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keepdim: bool | None) -> Tensor:
+        """Without a `keepdim` this is the pool, whose result has strides of its own."""
+        ctx.shape = x.shape
+        return functional.adaptive_avg_pool2d(x, 1) if keepdim is None else x.mean((2, 3), keepdim)
 
-def _means_forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    ctx.shape = x.shape
-    return function(x)
-
-
-def _means_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-    batch, channels, height, width = ctx.shape
-    return (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape), None
-
-
-_apply_to_planes = compat.autograd_function("EavesPlaneMeans", _means_forward, _means_backward)
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        batch, channels, height, width = ctx.shape
+        return (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape), None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -102,14 +102,15 @@ def drops_nothing(p: Any = 0.5, training: bool = True, inplace: bool = False) ->
     return isinstance(p, (int, float)) and (p == 0 or (not training and 0 <= p <= 1))
 
 
-class Role(Enum):
-    NORM = auto()
-    FUNCTION = auto()
-    """It only calls one of the functions above."""
-    POOL = auto()
-    """It only calls one of POOL_FUNCTIONS."""
-    IDENTITY = auto()
-    LINEAR = auto()
+class Role(StrEnum):
+    """What a module is to a deferral. Each value names the method that calls such a one."""
+
+    NORM = "_call_norm"
+    ACTIVATION = "_call_activation"
+    FUNCTION = "_call_as_function"
+    """It only calls dropout or a pool."""
+    IDENTITY = "_call_identity"
+    LINEAR = "_call_linear"
     """It changes none of its inputs and returns a new tensor, so it may run before a pending norm."""
 
 
@@ -117,8 +118,8 @@ class Layer(NamedTuple):
     role: Role
     forward: Any
     """The method that this record describes. Users may have patched the class since."""
-    as_function: Any = None
-    """From the module to the function that it calls, and that function's other arguments."""
+    describe: Any = None
+    """From the module to an activation's `Step`, or else to the function that it calls and its settings."""
     norm: Any = None
     """The `Norm` that runs it."""
 
@@ -127,20 +128,20 @@ def _layers(role: Role, *classes: type[nn.Module]) -> dict[type, Layer]:
     return {each: Layer(role, each.forward) for each in classes}
 
 
+_STEPS: dict[type[nn.Module], Callable[[Any], Step | None]] = {
+    nn.ReLU: lambda module: Step(RELU, module.inplace),
+    nn.SiLU: lambda module: Step(SILU, module.inplace),
+    nn.ReLU6: lambda module: _hardtanh(module.min_val, module.max_val, module.inplace),
+    nn.Hardtanh: lambda module: _hardtanh(module.min_val, module.max_val, module.inplace),
+    nn.Hardswish: lambda module: Step(HARDSWISH, module.inplace),
+    nn.LeakyReLU: lambda module: _leaky_relu(module.negative_slope, module.inplace),
+    nn.GELU: lambda module: _gelu(module.approximate),
+}
 _AS_FUNCTIONS: dict[type[nn.Module], Callable[[Any], tuple[Any, ...]]] = {
-    nn.ReLU: lambda module: (functional.relu, module.inplace),
-    nn.SiLU: lambda module: (functional.silu, module.inplace),
-    nn.ReLU6: lambda module: (functional.hardtanh, module.min_val, module.max_val, module.inplace),
-    nn.Hardtanh: lambda module: (functional.hardtanh, module.min_val, module.max_val, module.inplace),
-    nn.Hardswish: lambda module: (functional.hardswish, module.inplace),
-    nn.LeakyReLU: lambda module: (functional.leaky_relu, module.negative_slope, module.inplace),
-    nn.GELU: lambda module: (functional.gelu if module.approximate == "none" else None,),
     nn.Dropout: lambda module: (functional.dropout, module.p, module.training, module.inplace),
     nn.Dropout1d: lambda module: (functional.dropout1d, module.p, module.training, module.inplace),
     nn.Dropout2d: lambda module: (functional.dropout2d, module.p, module.training, module.inplace),
     nn.Dropout3d: lambda module: (functional.dropout3d, module.p, module.training, module.inplace),
-}
-_POOLS: dict[type[nn.Module], Callable[[Any], tuple[Any, ...]]] = {
     nn.MaxPool2d: lambda pool: (
         *(functional.max_pool2d, pool.kernel_size, pool.stride, pool.padding),
         *(pool.dilation, pool.ceil_mode, pool.return_indices),
@@ -158,6 +159,6 @@ LAYERS: dict[type, Layer] = {
     conv1d.Conv1d: Layer(Role.NORM, conv1d.Conv1d.forward, norm=CONV1D),
     **_layers(Role.IDENTITY, nn.Identity),
     **_layers(Role.LINEAR, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear),
-    **{each: Layer(Role.FUNCTION, each.forward, as_function) for each, as_function in _AS_FUNCTIONS.items()},
-    **{each: Layer(Role.POOL, each.forward, as_function) for each, as_function in _POOLS.items()},
+    **{each: Layer(Role.ACTIVATION, each.forward, describe) for each, describe in _STEPS.items()},
+    **{each: Layer(Role.FUNCTION, each.forward, describe) for each, describe in _AS_FUNCTIONS.items()},
 }

@@ -15,7 +15,6 @@ from eaves.nn.fusion.deferral import METHODS, SKIPPED, Deferral, Deferred, Metho
 from eaves.nn.fusion.forks import Parts
 from eaves.nn.fusion.interpreter import UNKNOWN, Interpreter, compute
 from eaves.nn.fusion.operations import LAYERS, Norm, Role
-from eaves.runtime.pytorch import compat
 
 Methods = dict[str, Method]
 Supposition = Callable[[nn.Module], Methods]
@@ -87,7 +86,7 @@ class _DryRun(Deferral):
             if layer is not None and layer.role is Role.NORM:
                 self._record(callee, Outcome(reason=obstacle or "it is called with options of its own"))
             if self.pending is not None and args and args[0] is self.pending:
-                is_shared = layer is not None and layer.role is Role.FUNCTION and self.pending.is_shared
+                is_shared = layer is not None and layer.role is Role.ACTIVATION and self.pending.is_shared
                 consumer = f"{name} follows it, and this {type(callee).__name__} cannot be fused"
                 self._obstacles[self.pending] = obstacle or (_SHARED if is_shared else consumer)
         for argument in (None, *args):
@@ -99,6 +98,8 @@ class _DryRun(Deferral):
             self._obstacles[self.pending] = "another norm runs before its result is used"
         deferred = super().defer(norm, module, x)
         if norm.run_and_fork is not None:
+            if isinstance(x, Deferred) and x.parts is not None:
+                self._needs(self._stack)  # The list of tensors may be kept by any of the callers.
             self._forkable.update(each for each in (x, deferred) if isinstance(each, Deferred))
         self._involve(deferred)
         return deferred
@@ -161,12 +162,7 @@ class _DryRun(Deferral):
         return result
 
     def _is_read_again(self, value: Deferred) -> bool:
-        if value.parts is not None:
-            self._needs(self._stack)  # The list of tensors may be kept by any of the callers.
         return False
-
-    def _defer_bias(self, module: nn.Module, x: Any) -> Deferred | None:
-        return None
 
     def _is_tensor(self, value: Any) -> bool:
         return value is UNKNOWN or isinstance(value, Deferred)
@@ -186,7 +182,8 @@ class _DryRun(Deferral):
     def _why_called(self, module: nn.Module) -> str:
         if SKIPPED in vars(module):
             return "was skipped"
-        return "has a hook" if self._has_global_hooks or compat.is_observed(module) else "has a call of its own"
+        has_own_call = type(module).__call__ is not nn.Module.__call__ or "forward" in vars(module)
+        return "has a call of its own" if has_own_call else "has a hook"
 
     def _forward_of(self, module: nn.Module) -> Method | None:
         return super()._forward_of(module) if self._supposition is None else self._methods(module).get("forward")
@@ -261,7 +258,7 @@ class _DryRun(Deferral):
     def _run_linear(self, module: nn.Module, x: Any) -> Any:
         if LAYERS[type(module)].role is Role.NORM:
             self._record(module, Outcome(reason="it runs while a norm waits for what follows"))
-        return UNKNOWN
+        return self.private(UNKNOWN)
 
     def private(self, result: Any) -> Any:
         if result is UNKNOWN:

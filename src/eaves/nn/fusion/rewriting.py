@@ -245,6 +245,8 @@ class _Rewriter(ast.NodeTransformer):
         return _with(node, func=callee, args=[*map(self.visit, arguments)], keywords=[*map(self.visit, node.keywords)])
 
     def _callee(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Name):
+            return node  # No tensor is called.
         match callee := self.real(node):
             case ast.Attribute(ast.Call(ast.Attribute(ast.Name(name), "owner"), arguments)) if name == STATE:
                 return _state("method", node, *arguments)

@@ -194,15 +194,30 @@ implicit_softmax_axis: Callable[[str, int, int], int] = _private(
 )
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling the module does more than its `forward`: it has hooks, or was compiled in place."""
-    return not _HAS_HOOK_TABLES or bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-    )
+_MODULE_CALL = nn.Module.__call__
+
+
+def runs_only_forward(module: nn.Module, mark: str) -> bool:
+    """Whether a module without the attribute `mark` is called as its class's `forward`, and nothing more.
+
+    Hooks do more, as does a module that was compiled in place. Tracers such as torch.fx patch `__call__`.
+    """
+    if not _HAS_HOOK_TABLES or type(module).__call__ is not _MODULE_CALL or "forward" in module.__dict__:
+        return False
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not (hooks or module._compiled_call_impl or mark in module.__dict__)
+
+
+HAS_CONV_FORWARD = _private("torch.nn:Conv2d._conv_forward") is not None
+
+
+def convolve(module: Any, x: Tensor, with_bias: bool = True) -> Tensor:
+    """A convolution module's `forward`, without its trips through `Module.__getattr__`. It needs HAS_CONV_FORWARD."""
+    try:
+        weight, bias = module._parameters["weight"], module._parameters["bias"]
+    except (AttributeError, KeyError):
+        weight, bias = module.weight, module.bias
+    return module._conv_forward(x, weight, bias if with_bias else None)
 
 
 def batch_norm_state(module: Any) -> tuple[Any, ...]:

@@ -102,9 +102,6 @@ def _slides(problem: Problem) -> bool:
     return is_half and widest_vector(problem.views) == 1
 
 
-_THREADS = 1024
-
-
 def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     window, words, is_backward = problem.window, plan.real.itemsize // 4, problem.is_backward
     # A thread keeps this many values in the queues of slide.cl, and needs this many more for each row of a step.
@@ -115,7 +112,7 @@ def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     registers = min((kept + new * rows) * vec * words + _SLIDING_REGISTERS, 255)
     # On channels-last planes, a block needs whole sectors of channels at each of its pixels.
     has_narrow_pixels = len(window.axes) > 1 and problem.x.ndim - 1 not in window.axes and vec * problem.x.itemsize < 8
-    threads = _THREADS if has_narrow_pixels else BLOCK_THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
+    threads = 4 * BLOCK_THREADS if has_narrow_pixels else BLOCK_THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
     threads = min(threads, _resident_threads(plan.target, registers), plan.target.max_threads)
     return Strip(
         axis, vec, rows, min(threads, _shared_reals(plan) // (rows * vec * WARP) * WARP), registers, slides=True

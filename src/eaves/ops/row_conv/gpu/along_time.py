@@ -29,7 +29,7 @@ def is_faster_backward(problem: Problem, dy: View, dx: View | None) -> bool:
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
-    geometry = _Geometry(plan, problem, _vector(problem, out), is_backward=False)
+    geometry = _Geometry(plan, problem, [out], is_backward=False)
     constants = geometry.constants | flags(problem, accumulate)
     kernel = DILATED if problem.is_dilated else ALONG_TIME
     plan.launch(
@@ -39,7 +39,7 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
     """Returns the partial sums, if any are wanted."""
-    geometry = _Geometry(plan, problem, _vector(problem, dy, targets.dx), is_backward=True)
+    geometry = _Geometry(plan, problem, [dy, targets.dx], is_backward=True)
     shape = (geometry.tiles, 1, problem.context + 1, problem.width)
     partials = plan.empty(shape, plan.real) if targets.wants_sums else None
     plan.launch(
@@ -74,9 +74,6 @@ def _dilated_items(problem: Problem, vec: int, is_backward: bool) -> int:
     )
 
 
-_BY_CHANNEL, _ITEMS = 1, 2
-
-
 def _team(length: int, step: int, items: int) -> int:
     """The most threads whose round a sequence of this length mostly fills."""
     return next(team for team in (WARP, 8, 4) if team == 4 or 2 * length > team * step * items)
@@ -85,9 +82,10 @@ def _team(length: int, step: int, items: int) -> int:
 class _Geometry:
     """A team of threads takes one channel of a tile. Each thread takes `runs` runs of `step` times of it."""
 
-    def __init__(self, plan: Plan, problem: Problem, vec: int, *, is_backward: bool) -> None:
+    def __init__(self, plan: Plan, problem: Problem, others: list[View | None], *, is_backward: bool) -> None:
+        vec, is_dense = _vector(problem, *others), all(view.strides[1] == 1 for view in (problem.x, *others) if view)
         target, rows, has_few_taps = plan.target, problem.sequences.rows, problem.context <= FEW_TAPS
-        step, items = max(vec, 4 if has_few_taps else 8), _ITEMS if has_few_taps else 1
+        step, items = max(vec, 4 if has_few_taps else 8), 2 if has_few_taps else 1
         if problem.is_dilated:
             step, items = vec, _dilated_items(problem, vec, is_backward)
         threads = min(BLOCK_SIZE, target.max_threads)
@@ -115,7 +113,7 @@ class _Geometry:
             "STEP": step,
             "ITEMS": items,
             "TEAM": team,
-            "BY_CHANNEL": _BY_CHANNEL,
+            "DENSE": is_dense,
         }
         self.constants |= {"TAPS": problem.context, "LOOKBACK": problem.lookback}
         self.arguments: dict[str, Argument] = {"rows": rows, "width": problem.width, "tiles": self.tiles}

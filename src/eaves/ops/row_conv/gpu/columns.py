@@ -15,7 +15,6 @@ LONG_FILTER = kernel_beside(__file__, "long_filter")
 _ADDRESSING_REGISTERS = 56
 """A thread needs these for its addresses and its cursor."""
 _LONGEST_TILE = 8192
-_FAR, _T_TILE, _T_EXTRA, _WIDE = 32, 128, 0, 0
 _SECTOR_BYTES = 32
 _LONGEST_RUN = 256
 """At most this many terms are added one after another."""
@@ -35,13 +34,11 @@ class Column(NamedTuple):
 
     @property
     def constants(self) -> dict[str, int | str]:
-        prefetch = _FAR if self.is_transposed else self.prefetches
         return {
             "VEC": self.vec,
             "ROWS": self.rows,
             "TRANSPOSED": self.is_transposed,
-            "PREFETCH": prefetch,
-            "WIDE": _WIDE,
+            "PREFETCHES": self.prefetches,
         }
 
     def across(self, width: int) -> int:
@@ -184,10 +181,9 @@ def _column(
     in_flight = rows * max(vec * itemsize // 4, 1) * (2 if held > 2 else 1)
     extras = bool(problem.state or accumulates) * (rows * vec + 8) + bool(problem.links) * (rows + taps + 16 * has_sums)
     registers = vec * per_channel + in_flight + _ADDRESSING_REGISTERS + extras + problem.is_dilated * 8
-    registers += is_transposed * _T_EXTRA
     min_blocks = resident_blocks(plan.target, BLOCK_SIZE, registers=min(registers, 255))
     if is_transposed:
-        return Column(vec, rows, min_blocks, max(_T_TILE, 4 * taps), is_transposed=True)
+        return Column(vec, rows, min_blocks, 4 * WARP, is_transposed=True)
     if problem.width * itemsize % _SECTOR_BYTES and not is_light:
         # Neighbouring warps share sectors. In long tiles they would drift apart, and L2 would evict those half written.
         return Column(vec, rows, min_blocks, max(64, 8 * taps), prefetches=False)

@@ -16,7 +16,8 @@ SUM_PARTIALS, LAST_ROWS, LINK = (kernel_beside(__file__, name) for name in ("sum
 
 _SHORTEST_SIGNAL = 64
 """A single channel counts as holding time fastest if its sequences are this long."""
-_SHORTEST_RUNS = 100
+_SHORTEST_RUNS, _LONGEST_HALO = 100, 16
+"""along_time.cl is the faster for sequences of at least so many rows, under at most so many taps."""
 _LONGEST_CACHED_SEQUENCE = 40
 
 
@@ -77,15 +78,14 @@ def _slides(plan: Plan, problem: Problem) -> bool:
 def _transposes(plan: Plan, problem: Problem, is_backward: bool) -> bool:
     """Whether threads take channels although the arrays hold time fastest. A warp must be mostly busy for that.
 
-    On long sequences a warp then streams from 32 places, which thrashes L2. That still beats the other kernels where
-    they would compute z several times.
+    On long sequences a warp then streams from 32 places, which thrashes L2. That still beats the kernels that
+    would compute z several times.
     """
     fills_warps = 4 * problem.width >= 3 * ceil_div(problem.width, WARP) * WARP
     if not (problem.is_short and not problem.is_dilated and plan.real == float32 and fills_warps):
         return False
-    if problem.context <= along_time.FEW_TAPS:
-        return problem.sequences.mean_length < _SHORTEST_RUNS
-    return not spans.fills_spans(problem) or bool(problem.links or (is_backward and problem.activation))
+    is_hard_for_spans = not spans.fills_spans(problem) or bool(problem.links or (is_backward and problem.activation))
+    return problem.sequences.mean_length < _SHORTEST_RUNS or (problem.context > _LONGEST_HALO and is_hard_for_spans)
 
 
 def _is_narrow(plan: Plan, problem: Problem, is_backward: bool) -> bool:

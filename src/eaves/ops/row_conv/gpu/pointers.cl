@@ -33,11 +33,7 @@ INLINE Raw load_if(const Pointer pointer, uint is_wanted)
     const u64 at = (u64)pointer.address;
     uint a = 0, b = 0, c = 0, d = 0;
 #define LOAD(access) asm volatile(IF_WANTED(access) : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"(at), "r"(is_wanted))
-#if WIDE
-    if (bytes == 2) LOAD("ld.global.L2::256B.u16 %0, [%4]");
-#else
     if (bytes == 2) LOAD("ld.global.u16 %0, [%4]");
-#endif
     if (bytes == 4) LOAD("ld.global.u32 %0, [%4]");
     if (bytes == 8) LOAD("ld.global.v2.u32 {%0, %1}, [%4]");
     if (bytes == 16) LOAD("ld.global.v4.u32 {%0, %1, %2, %3}, [%4]");

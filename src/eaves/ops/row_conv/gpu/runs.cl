@@ -16,13 +16,10 @@ typedef struct {
 INLINE Team team_of(GLOBAL const char *bounds, const Sequences sequences, i64 rows, i64 width, i64 tiles, i64 tile_rows)
 {
     const u64 index = block_id() * (BLOCK_SIZE / TEAM) + thread_id() / TEAM;
-#if BY_CHANNEL
-    const i64 tile = index / (u64)width, channel = index - tile * width, start = tile * tile_rows;
-#else
-    const i64 channel = index / (u64)tiles, tile = index - channel * tiles, start = tile * tile_rows;
-#endif
-    Team team = {channel, tile, seek(cursor_of(bounds, sequences), start, min_i64(start + tile_rows, rows))};
-    if (tile >= tiles || channel >= width) team.channel = width, team.cursor.sequence = sequences.count;
+    const i64 tile = index / (u64)width, start = tile * tile_rows;
+    Team team = {(i64)index - tile * width, tile,
+                 seek(cursor_of(bounds, sequences), start, min_i64(start + tile_rows, rows))};
+    if (tile >= tiles) team.channel = width, team.cursor.sequence = sequences.count;
     return team;
 }
 
@@ -34,9 +31,10 @@ INLINE int first_run(const Segment segment, int low)
     return earliest + ((thread_id() % TEAM * STEP - segment.skipped - earliest) & (SPAN - 1));
 }
 
+// With DENSE, the times of every array lie side by side.
 INLINE Pointer along(Pointer pointer, int t)
 {
-    if (VEC > 1) pointer.step = BYTES_OF(pointer.type);
+    if (DENSE) pointer.step = BYTES_OF(pointer.type);
     return moved(pointer, t);
 }
 

@@ -13,7 +13,6 @@ _STEPS = (3, 5, 9, 13, 17, 25)
 """The times that a thread may take. Their spans are a little longer than a power of two, or than 1.5 times one."""
 _FEW_TAPS = 8
 """Such filters have along_time.cl for short sequences, so they are compiled for the two longest steps alone."""
-_MORE = 0
 _FEW_CHANNELS = 8
 _TEAM_BYTES = 7 << 10
 """The shared memory of one team, for a short filter in float32."""
@@ -48,7 +47,7 @@ def convolve(
     registers = (
         (102 if accumulate or dy or dstate else 72 if 0 < plan.target.arch < 90 else 64) * plan.real.itemsize // 4
     )
-    registers = registers * max(_step(problem), 17) // 17 + _MORE
+    registers += 16 * (_step(problem) > 17)
     plan.launch(
         SPANS,
         _grid(plan, problem, ceil_div(len(rows), tile_rows), registers),

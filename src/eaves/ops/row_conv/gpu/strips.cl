@@ -67,8 +67,8 @@ INLINE void read_signal_strip(Vec *rows, const int count, const Signal signal, i
 // Prefetches the strip from `first` into L2. The threads that share a cache line each ask for another row.
 INLINE void prefetch_strip(const Pointer pointer, int first, int high)
 {
-#if ARCH && PREFETCH
-    const int t = first + (TRANSPOSED ? PREFETCH - 1 : thread_id() % ROWS);
+#if ARCH && PREFETCHES
+    const int t = first + (TRANSPOSED ? ROWS - 1 : thread_id() % ROWS);
     if (t >= 0 && t < high) asm volatile("prefetch.global.L2 [%0];" : : "l"((u64)moved(pointer, t).address));
 #endif
 }

@@ -32,7 +32,6 @@ _SHORT_ROW = 64
 # These pairs of a block's threads and the vectors that each holds are tried in turn. Small blocks come first, because
 # one of them can load while its neighbours compute.
 _LONG_ROWS = ((256, 8), (256, 16), (512, 16))
-_REGS = 80
 _MOST_ACROSS = 64
 _ITEMS = {16: 10, 8: 16, 4: 32, 2: 16}
 """The most vectors that a thread holds of its columns, by their bytes."""
@@ -160,8 +159,9 @@ def _short_rows(plan: Plan, problem: Problem, vec: int) -> None:
     )
 
 
-def tile_columns(width: int, neighbours: int, vector_bytes: int, inputs: int, target: Target) -> Tiling:
+def tile_columns(width: int, neighbours: int, vec: int, itemsize: int, inputs: int, target: Target) -> Tiling:
     """Tile rows of this width, of which `neighbours` vectors lie side by side."""
+    vector_bytes = vec * itemsize
     most_items, block = _ITEMS[vector_bytes], min(_BLOCK, target.max_threads)
     # A block reads 128 bytes side by side where the row allows, or 64 if that keeps the row on the chip.
     wide, narrow = (
@@ -177,7 +177,8 @@ def tile_columns(width: int, neighbours: int, vector_bytes: int, inputs: int, ta
     if threads > min(2 * _BLOCK, target.max_threads):
         threads, cluster = block, team * narrow // block
         if vector_bytes == VECTOR_BYTES and 1 < cluster <= target.max_cluster:
-            team, registers = block // narrow, _REGS  # A third block computes while two wait for their clusters.
+            # Further blocks compute while some wait for their clusters.
+            team, registers = block // narrow, 64 if inputs == 1 and itemsize == 4 else 80
         else:
             team, cluster, registers = min(team, block // wide), 1, 80 if inputs == 1 else 128
     items = _bucket(min(ceil_div(width, team * cluster), most_items), (2, 3, 4, 6, 8, 10, 16, 24, 32))
@@ -199,14 +200,14 @@ def _columns(plan: Plan, problem: Problem, target: Target) -> _Kernel:
     outer = problem.outer
     transposed = problem.permute([outer, *range(outer)]).views
     vec = widest_vector(transposed)
-    neighbours, vector_bytes = transposed[0].shape[-1] // vec, vec * max(view.itemsize for view in transposed)
-    tiling = tile_columns(problem.width, neighbours, vector_bytes, len(transposed) - 1, target)
+    neighbours, itemsize = transposed[0].shape[-1] // vec, max(view.itemsize for view in transposed)
+    tiling = tile_columns(problem.width, neighbours, vec, itemsize, len(transposed) - 1, target)
     parts, threads_across = (
         ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster),
         tiling.threads // tiling.team,
     )
     across = threads_across
-    if _takes_all(neighbours, vector_bytes) and neighbours < across:
+    if _takes_all(neighbours, vec * itemsize) and neighbours < across:
         across -= across % neighbours
     blocks = ceil_div(problem.rows, across * vec) * parts * tiling.cluster
     constants = _formula(problem) | {"VEC": vec, "ACROSS": threads_across, "ITEMS": tiling.items, "OUTER": outer}
