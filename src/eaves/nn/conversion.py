@@ -109,7 +109,7 @@ def _forget_marks(module: nn.Module) -> None:
 
 def _may_be_bypassed(module: nn.Module) -> bool:
     layer = LAYERS.get(type(module))
-    return hasattr(type(module), METHODS) if layer is None else layer.role is not Role.LINEAR
+    return hasattr(type(module), METHODS) if layer is None else layer.role != Role.LINEAR
 
 
 def _skipped(model: nn.Module, skip: Any) -> set[nn.Module]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from eaves.nn import group_norm
 from eaves.nn.fusion import neighbours, operations
@@ -274,7 +275,8 @@ class Deferral:
         return self.defer(layer.norm, module, x) or self.run(module, x)
 
     def _call_activation(self, layer: Layer, module: nn.Module, x: Any) -> Any:
-        return x if x is self.pending and self._activates(x, layer.describe(module)) else self.run(module, x)
+        may_fuse = x is self.pending and getattr(functional, layer.function) is layer.original
+        return x if may_fuse and self._activates(x, layer.describe(module)) else self.run(module, x)
 
     def _call_identity(self, layer: Layer, module: nn.Module, x: Any) -> Any:
         return x

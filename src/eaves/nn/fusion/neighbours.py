@@ -86,7 +86,7 @@ def gate(x: Tensor, factors: Tensor) -> Tensor | None:
 def defers_bias(module: Any, x: Any) -> bool:
     """Whether a convolution should leave its bias to `add_bias`. PyTorch adds it in a pass of its own too."""
     weight, bias = module.weight, module.bias
-    if bias is None or module.groups != 1 or x.ndim != weight.ndim or "_conv_forward" in vars(module):
+    if bias is None or module.groups != 1 or x.ndim != weight.ndim or "_conv_forward" in module.__dict__:
         return False
     if x.numel() * module.out_channels < FEWEST_ELEMENTS * module.in_channels * math.prod(module.stride):
         return False

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -102,8 +101,11 @@ def drops_nothing(p: Any = 0.5, training: bool = True, inplace: bool = False) ->
     return isinstance(p, (int, float)) and (p == 0 or (not training and 0 <= p <= 1))
 
 
-class Role(StrEnum):
-    """What a module is to a deferral. Each value names the method that calls such a one."""
+class Role:
+    """What a module is to a deferral. Each value names the method that calls such a one.
+
+    It is no enum, since the compiler cannot look an attribute up by a member of one.
+    """
 
     NORM = "_call_norm"
     ACTIVATION = "_call_activation"
@@ -115,28 +117,26 @@ class Role(StrEnum):
 
 
 class Layer(NamedTuple):
-    role: Role
+    role: str
     forward: Any
     """The method that this record describes. Users may have patched the class since."""
     describe: Any = None
     """From the module to an activation's `Step`, or else to the function that it calls and its settings."""
     norm: Any = None
     """The `Norm` that runs it."""
+    function: str = ""
+    original: Any = None
+    """An activation's name in `torch.nn.functional`, and what that was. Users may have patched it too."""
 
 
-def _layers(role: Role, *classes: type[nn.Module]) -> dict[type, Layer]:
+def _layers(role: str, *classes: type[nn.Module]) -> dict[type, Layer]:
     return {each: Layer(role, each.forward) for each in classes}
 
 
-_STEPS: dict[type[nn.Module], Callable[[Any], Step | None]] = {
-    nn.ReLU: lambda module: Step(RELU, module.inplace),
-    nn.SiLU: lambda module: Step(SILU, module.inplace),
-    nn.ReLU6: lambda module: _hardtanh(module.min_val, module.max_val, module.inplace),
-    nn.Hardtanh: lambda module: _hardtanh(module.min_val, module.max_val, module.inplace),
-    nn.Hardswish: lambda module: Step(HARDSWISH, module.inplace),
-    nn.LeakyReLU: lambda module: _leaky_relu(module.negative_slope, module.inplace),
-    nn.GELU: lambda module: _gelu(module.approximate),
-}
+def _activation(module_class: type[nn.Module], name: str, describe: Callable[[Any], Step | None]) -> dict[type, Layer]:
+    return {module_class: Layer(Role.ACTIVATION, module_class.forward, describe, None, name, getattr(functional, name))}
+
+
 _AS_FUNCTIONS: dict[type[nn.Module], Callable[[Any], tuple[Any, ...]]] = {
     nn.Dropout: lambda module: (functional.dropout, module.p, module.training, module.inplace),
     nn.Dropout1d: lambda module: (functional.dropout1d, module.p, module.training, module.inplace),
@@ -159,6 +159,12 @@ LAYERS: dict[type, Layer] = {
     conv1d.Conv1d: Layer(Role.NORM, conv1d.Conv1d.forward, norm=CONV1D),
     **_layers(Role.IDENTITY, nn.Identity),
     **_layers(Role.LINEAR, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear),
-    **{each: Layer(Role.ACTIVATION, each.forward, describe) for each, describe in _STEPS.items()},
+    **_activation(nn.ReLU, "relu", lambda module: Step(RELU, module.inplace)),
+    **_activation(nn.SiLU, "silu", lambda module: Step(SILU, module.inplace)),
+    **_activation(nn.ReLU6, "hardtanh", lambda module: _hardtanh(module.min_val, module.max_val, module.inplace)),
+    **_activation(nn.Hardtanh, "hardtanh", lambda module: _hardtanh(module.min_val, module.max_val, module.inplace)),
+    **_activation(nn.Hardswish, "hardswish", lambda module: Step(HARDSWISH, module.inplace)),
+    **_activation(nn.LeakyReLU, "leaky_relu", lambda module: _leaky_relu(module.negative_slope, module.inplace)),
+    **_activation(nn.GELU, "gelu", lambda module: _gelu(module.approximate)),
     **{each: Layer(Role.FUNCTION, each.forward, describe) for each, describe in _AS_FUNCTIONS.items()},
 }

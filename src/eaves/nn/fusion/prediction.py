@@ -83,10 +83,10 @@ class _DryRun(Deferral):
         if isinstance(callee, nn.Module):
             name, layer = self._names.get(callee, type(callee).__name__), LAYERS.get(type(callee))
             obstacle = None if self._may_bypass(callee) else f"{name} {self._why_called(callee)}"
-            if layer is not None and layer.role is Role.NORM:
+            if layer is not None and layer.role == Role.NORM:
                 self._record(callee, Outcome(reason=obstacle or "it is called with options of its own"))
             if self.pending is not None and args and args[0] is self.pending:
-                is_shared = layer is not None and layer.role is Role.ACTIVATION and self.pending.is_shared
+                is_shared = layer is not None and layer.role == Role.ACTIVATION and self.pending.is_shared
                 consumer = f"{name} follows it, and this {type(callee).__name__} cannot be fused"
                 self._obstacles[self.pending] = obstacle or (_SHARED if is_shared else consumer)
         for argument in (None, *args):
@@ -256,7 +256,7 @@ class _DryRun(Deferral):
         return UNKNOWN
 
     def _run_linear(self, module: nn.Module, x: Any) -> Any:
-        if LAYERS[type(module)].role is Role.NORM:
+        if LAYERS[type(module)].role == Role.NORM:
             self._record(module, Outcome(reason="it runs while a norm waits for what follows"))
         return self.private(UNKNOWN)
 

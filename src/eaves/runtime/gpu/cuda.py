@@ -38,13 +38,10 @@ def why_unusable(index: int) -> str | None:
 
 
 def allows_grid_barriers() -> bool:
-    return not _has_other_ranks() and os.environ.get("EAVES_COOPERATIVE") != "0"
-
-
-def _has_other_ranks() -> bool:
     """Beside NCCL, blocks that wait for each other would hold up its kernels, and could deadlock with them."""
-    distributed: Any = sys.modules.get("torch.distributed")
-    return getattr(distributed, "is_initialized", bool)() and distributed.get_world_size() > 1
+    distributed = sys.modules.get("torch.distributed")
+    has_ranks = getattr(distributed, "is_initialized", bool)() and distributed and distributed.get_world_size() > 1
+    return not has_ranks and os.environ.get("EAVES_COOPERATIVE") != "0"
 
 
 def compiled_arch(arch: int) -> int:
@@ -85,8 +82,8 @@ class CudaDevice:
 
         def run_if_allowed(addresses: Sequence[int], stream: int) -> None:
             # The process may have joined a process group since this plan was made.
-            if _has_other_ranks():
-                raise LaunchRefused("grid-wide barriers are unsafe beside other ranks", _WITHOUT_BARRIERS)
+            if not allows_grid_barriers():
+                raise LaunchRefused("grid-wide barriers are switched off", _WITHOUT_BARRIERS)
             run(addresses, stream)
 
         return run_if_allowed
