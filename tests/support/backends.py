@@ -163,6 +163,17 @@ class OpenCL(Backend):
             array.add_event(
                 self.cl.enqueue_fill_buffer(array.queue, array.base_data, np.uint8(POISON), 0, array.nbytes)
             )
+        if array.queue.device.platform.name == "Portable Computing Language":
+            # A kernel's private memory lies on the stacks of PoCL's threads, which mostly hold zeros.
+            _stack_poisoner(array.queue.context)(array.queue, (8,), (1,))
+
+
+@cache
+def _stack_poisoner(context):
+    import pyopencl as cl
+
+    source = "kernel void poison() { volatile long4 stack[16384]; for (int i = 0; i < 16384; i++) stack[i] = -1; }"
+    return cl.Program(context, source).build().poison
 
 
 SMALL_DEVICE = (("max_threads", 64), ("shared_bytes", 16 << 10), ("fp64", False))

@@ -8,10 +8,10 @@
 INLINE void split_gradient(const Formula formula, const Vec x, const Vec squares, bool exists, Vec *direct, Vec *term)
 {
     EACH_LANE(lane) {
-        // Outside the array x and dy are zero, and so is the term, unless the scale there is zero or NaN.
-        const Power power = power_of(formula, exists ? scale_of(formula, squares.at[lane]) : 1);
+        const Power power = power_of(formula, scale_of(formula, squares.at[lane]));
         direct->at[lane] *= power.value;
-        term->at[lane] = term_of(x.at[lane], direct->at[lane], power);
+        // Outside the array the scale may be zero or NaN, and PoCL 7 loses the zeros that slide.cl's x starts with.
+        term->at[lane] = exists ? term_of(x.at[lane], direct->at[lane], power) : 0;
     }
 }
 

@@ -3,6 +3,10 @@
 // A thread slides down a long strip, ROWS rows at a step, and carries in registers what its next windows share with the
 // last. So it reads each row once. The results lag behind the loads by the window's reach, or in backward by two.
 
+// Round a barrier in a loop, PoCL 7 can give all threads one copy of a private array. Unrolled code has no arrays.
+#undef UNROLL
+#define UNROLL _Pragma("unroll")
+
 #include "rows.cl"
 
 #define LEAD (BACKWARD ? SIZE - 1 : BEFORE)
