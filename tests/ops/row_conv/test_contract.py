@@ -76,8 +76,9 @@ def test_a_packed_context_far_longer_than_the_sequences(backend, lookback):
     check(backend, case((900, 3), 1500, lookback, starts=offsets(*[30, 7, 0, 53] * 10), bias=random(3)))
 
 
-@pytest.mark.parametrize(("context", "layout"), [(3, None), (3, transposed), (100, None)])
-def test_new_lengths_compile_nothing_new(backend, context, layout):
+@pytest.mark.parametrize(("context", "layout", "most"), [(3, None, 3), (3, transposed, 7), (100, None, 7)])
+def test_new_lengths_compile_nothing_new(backend, context, layout, most):
+    """Along time, each direction has three sizes of team."""
     from eaves.runtime.cpu.simd.entry import form_of
 
     def variant(launch):
@@ -89,7 +90,7 @@ def test_new_lengths_compile_nothing_new(backend, context, layout):
         for rows in range(9, 809, 8 if layout is None else 80):
             given = on(backend, case((rows, 9), context, 1, layout=layout, starts=offsets(rows // 3, rows - rows // 3)))
             eaves.row_conv_backward(eaves.row_conv(**given), **given)
-    assert len({variant(launch) for launch in launches if not launch.kernel.startswith("copy")}) <= 6
+    assert len({variant(launch) for launch in launches if not launch.kernel.startswith("copy")}) <= most
 
 
 def test_backward_twice_gives_the_same_bits(backend):

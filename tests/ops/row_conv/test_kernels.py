@@ -123,7 +123,7 @@ def test_threads_take_the_channels_of_transposed_sequences(backend, shape, bound
 
 
 @GPUS
-@pytest.mark.parametrize(("shape", "context", "lookback"), [((2, 1001, 32), 32, 31), ((300, 50, 24), 1, 0)])
+@pytest.mark.parametrize(("shape", "context", "lookback"), [((11, 181, 32), 32, 31), ((300, 50, 24), 1, 0)])
 def test_transposed_squares_at_the_extremes(backend, shape, context, lookback):
     assert check(backend, case(shape, context, lookback, layout=transposed)) == SLIDE
 
@@ -138,6 +138,25 @@ def test_a_block_takes_a_few_interleaved_channels_together(backend, shape, conte
     with eaves.explain() as launches:
         assert check(backend, case(shape, context, 2, bfloat16, full=True, **bounds) | {"activation": None}) == SPANS
     assert constant_of(launches, "CHANNELS") == {shape[-1]}
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("layout", "lookback", "more"),
+    [
+        pytest.param(None, 350, {"bias": random(3)}, marks=pytest.mark.sanitize),
+        pytest.param(transposed, 350, {"bias": random(3)}, marks=pytest.mark.sanitize),
+        (None, 130, {"full": True}),
+        (transposed, 130, {"full": True}),
+        (None, 699, {"dilation": 2}),
+    ],
+)
+def test_levels_whose_taps_reach_no_row_share_out_the_rows(backend, layout, lookback, more):
+    lengths = [90, 7, 0, 64, 33, 65] * 4
+    arguments = case((sum(lengths) + 9, 3), 700, lookback, layout=layout, starts=offsets(*lengths), **more)
+    _, backward = check(backend, arguments)
+    assert backward[-2:] == ["spans_backward" if layout else "slide_backward", "sum_partials"]
+    assert "live_levels" in backward
 
 
 def test_more_channels_than_a_job_or_a_group(backend):

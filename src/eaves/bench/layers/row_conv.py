@@ -49,6 +49,8 @@ def _shapes(size: int) -> Iterator[Workload]:
     yield _packed(size, "rowconv-mixed", 200, 1600)
     yield _packed(size, "rowconv-two-long", half_of_the_rows, half_of_the_rows)
     yield _packed(size, "rowconv-many-short", 20, 40)
+    yield _packed(size, "rowconv-context-covers", 20, 40, context=79, lookback=39)
+    yield _packed(size, "rowconv-context-far-longer", 20, 40, context=4001, lookback=2000)
     causal = {"context": 4, "lookback": 3}
     mamba = {"layout": "transposed", **causal}
     yield batch_of(size, "rowconv-padded", "row_conv", [2048, 2048], "bfloat16", **causal)

@@ -117,6 +117,8 @@ class Problem:
     dilation: int = 1
     links: View | None = None
     """`(batch, time)` integers that come from `seq_idx`. A row's has a bit for each tap that counts in its result."""
+    levels: View | None = None
+    """On a GPU, which taps reach a row of some sequence: see `Levels` in sequences.cl."""
     is_long: bool = False
     """Whether the context depends on the data's size, and so must not be compiled in."""
     skipped_taps: int = 0

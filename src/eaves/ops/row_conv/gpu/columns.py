@@ -110,6 +110,7 @@ def slide_backward(
         flags(problem, accumulate, targets) | constants,
         **inputs(problem, dy=dy, dx=targets.dx, dstate=targets.dstate),
         partials=partials,
+        levels=problem.levels,
         tiling=Tiling(rows.start, rows.stop, tile_rows, width, across, stack),
         links=problem.links,
         lookback=problem.lookback,

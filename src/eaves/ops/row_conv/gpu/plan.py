@@ -7,18 +7,21 @@ from eaves.ops.row_conv.gpu.arguments import grid_of, sequence_arguments, stride
 from eaves.ops.row_conv.gpu.update import update as update
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.copy import copy, copy_of
-from eaves.runtime.dtypes import float32
+from eaves.runtime.dtypes import float32, int32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside
 from eaves.runtime.plan import Grid, Plan
 from eaves.runtime.view import View, ceil_div
 
-SUM_PARTIALS, LAST_ROWS, LINK = (kernel_beside(__file__, name) for name in ("sum_partials", "last_rows", "link"))
+SUM_PARTIALS, LIVE_LEVELS, LAST_ROWS, LINK = (
+    kernel_beside(__file__, name) for name in ("sum_partials", "live_levels", "last_rows", "link")
+)
 
 _SHORTEST_SIGNAL = 64
 """A single channel counts as holding time fastest if its sequences are this long."""
 _SHORTEST_RUNS, _LONGEST_HALO = 100, 16
 """along_time.cl is the faster for sequences of at least so many rows, under at most so many taps."""
 _LONGEST_CACHED_SEQUENCE = 40
+_REDUCING_THREADS = 256
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
@@ -42,6 +45,7 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
     by_time = _goes_by_time(plan, problem, is_backward=True)
     problem, dy = _prepared(plan, problem, by_time), _coalesced(plan, problem, dy, by_time)
+    problem = _with_live_levels(plan, problem) if targets.wants_sums else problem
     results = targets._replace(
         dx=targets.dx and _coalesced(plan, problem, targets.dx, by_time, is_read=accumulate != 0)
     )
@@ -128,6 +132,26 @@ def _prepared(plan: Plan, problem: Problem, by_time: bool) -> Problem:
     return replace(problem, x=_coalesced(plan, problem, problem.x, by_time), weight=weight)
 
 
+def _with_live_levels(plan: Plan, problem: Problem) -> Problem:
+    """Where most taps may reach no row, have the device find out which do. Only it sees `starts`."""
+    sequences = problem.sequences
+    if not (problem.is_long and sequences.starts and problem.context * problem.dilation > 2 * sequences.mean_length):
+        return problem
+    levels = plan.empty((2,), int32)
+    plan.launch(
+        LIVE_LEVELS,
+        Grid(1, min(_REDUCING_THREADS, plan.target.max_threads)),
+        **sequence_arguments(sequences),
+        levels=levels,
+        context=problem.context,
+        lookback=problem.lookback,
+        dilation=problem.dilation,
+        taps=problem.stack_taps,
+        has_state=problem.state is not None,
+    )
+    return replace(problem, levels=levels)
+
+
 def _fuses(problem: Problem) -> bool:
     """Whether one pass for all the gradients pays for its registers."""
     return bool(problem.activation) or problem.context <= 20 or problem.x.itemsize == 4
@@ -177,7 +201,7 @@ def _backward_in_parts(
 def _sum_partials(plan: Plan, problem: Problem, partials: View, targets: Targets, accumulate: float) -> None:
     tiles, stack, sums, width = partials.shape
     context = targets.dweight.shape[0] if targets.dweight else 0
-    threads = min(256, plan.target.max_threads)
+    threads = min(_REDUCING_THREADS, plan.target.max_threads)
     across = WARP if width >= WARP else 4
     plan.launch(
         SUM_PARTIALS,
@@ -185,6 +209,7 @@ def _sum_partials(plan: Plan, problem: Problem, partials: View, targets: Targets
         {"ACROSS": across},
         **strided(dweight=targets.dweight, dbias=targets.dbias),
         partials=partials,
+        levels=problem.levels,
         tiles=tiles,
         stack=stack,
         taps=sums - 1,

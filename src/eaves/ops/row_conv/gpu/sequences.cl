@@ -113,3 +113,21 @@ INLINE bool next_segment(Cursor *cursor, Segment *segment)
 }
 
 #define EACH_SEGMENT(segment, cursor) for (Segment segment; next_segment(&cursor, &segment);)
+
+// A stack of workers sums the gradients of a long filter's taps, a few to each level. Under a context far longer than
+// the sequences, most levels would add up zeros. So the workers take only the live ones, and cut their tile into parts.
+typedef struct {
+    int first, count;
+    int parts;  // Place `part * count + level - first` of the stack takes that part for that level.
+} Levels;
+
+// The fields of the array that live_levels.cl fills. Without one, all levels are live.
+enum { FIRST_LEVEL, LEVEL_COUNT };
+
+INLINE Levels levels_of(GLOBAL const int *array, int stack)
+{
+    Levels levels = {0, stack, 1};
+    if (array) levels.first = array[FIRST_LEVEL], levels.count = array[LEVEL_COUNT];
+    levels.parts = stack / levels.count;
+    return levels;
+}

@@ -94,16 +94,17 @@ INLINE void flush_sums(Vec *sums, Pointer partials, bool resumes, const Strip st
 KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL const state_t *state,
                       GLOBAL const weight_t *weight, GLOBAL const bias_t *bias, GLOBAL dx_t *RESTRICT dx,
                       GLOBAL dstate_t *dstate, GLOBAL real *partials, GLOBAL const char *bounds,
-                      GLOBAL const links_t *RESTRICT links, Strides x_strides, Strides dy_strides,
-                      Strides state_strides, Strides weight_strides, Strides bias_strides, Strides dx_strides,
-                      Strides dstate_strides, Sequences sequences, Tiling tiling, int lookback, int dilation,
-                      real slope, real accumulate, int resumes)
+                      GLOBAL const links_t *RESTRICT links, GLOBAL const int *levels, Strides x_strides,
+                      Strides dy_strides, Strides state_strides, Strides weight_strides, Strides bias_strides,
+                      Strides dx_strides, Strides dstate_strides, Sequences sequences, Tiling tiling, int lookback,
+                      int dilation, real slope, real accumulate, int resumes)
 {
     SHARED ALIGNED(16) real square[SQUARE_SIZE];
     const Coordinates at = coordinates_of(block_id() * BLOCK_SIZE + thread_id(), tiling, STACKED);
     const Strip strip = strip_of(at.channel, tiling.width, square);
     if (!TRANSPOSED && !has_work(tiling, tile_of(at.tile, dilation), at.channel)) return;
-    const int behind = lookback - at.level * TAPS, ahead = TAPS - 1 - behind;
+    const Assignment work = assignment_of(tiling, tile_of(at.tile, dilation), at.level, STACKED ? levels : 0);
+    const int behind = lookback - work.level * TAPS, ahead = TAPS - 1 - behind;
     Vec weights[TAPS], initial, sums[TAPS + 1];
     if (ROW_GRADIENTS || ACTIVATED) EACH(tap, TAPS) read_parameter(weights[tap], weight, tap, strip.channel);
     if (ACTIVATED) read_parameter(initial, bias, 0, strip.channel);
@@ -112,7 +113,7 @@ KERNEL slide_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
     const Pointer own_sums = {(GLOBAL char *)partials, tiling.width * (int)sizeof(real), REAL_IS_DOUBLE ? F64 : F32};
     int terms = 0;
 
-    Phase phase = phase_of(bounds, sequences, tiling, at.tile, dilation);
+    Phase phase = phase_of(bounds, sequences, work.tiling, at.tile, dilation);
     EACH_SEGMENT_IN(segment, phase) {
         // The times of dy that the segment needs are [low, high), and its last dx is complete at `stop`.
         const bool writes_dstate = STATE && ROW_GRADIENTS && dstate && segment.opens;

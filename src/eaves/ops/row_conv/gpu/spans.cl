@@ -177,18 +177,20 @@ KERNEL spans(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL c
 // Computes the sums for the gradients of weight and bias. Each level of the stack takes TAPS taps, at most TEAM.
 // `partials` is (tiles, stack, TAPS + 1, width), with the bias after the taps.
 KERNEL spans_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL const state_t *state,
-                      GLOBAL real *partials, GLOBAL const char *bounds, Strides x_strides, Strides dy_strides,
-                      Strides state_strides, Sequences sequences, Tiling tiling, int lookback, int resumes)
+                      GLOBAL real *partials, GLOBAL const char *bounds, GLOBAL const int *levels, Strides x_strides,
+                      Strides dy_strides, Strides state_strides, Sequences sequences, Tiling tiling, int lookback,
+                      int resumes)
 {
     SHARED real buffers[CHANNELS][PITCH((2 * STEP > TAPS + 2 ? 2 * STEP + 1 : TAPS + 3) * TEAM)];
     LOCAL real *gradient = buffers[moving().channel], *signal = gradient + SPAN, *staged = buffers[computing().channel];
     const Coordinates at = coordinates_of(block_id() * CHANNELS, tiling, true);
-    const int shift = at.level * TAPS - lookback, member = computing().member, own = member * STEP;
+    const Assignment work = assignment_of(tiling, at.tile, at.level, levels);
+    const int shift = work.level * TAPS - lookback, member = computing().member, own = member * STEP;
     const i64 channel = at.channel + moving().channel;
     real sums[TAPS + 1];
     EACH(tap, TAPS + 1) sums[tap] = 0;
 
-    Cursor cursor = segments_of(bounds, sequences, tiling, at.tile);
+    Cursor cursor = segments_of(bounds, sequences, work.tiling, at.tile);
     EACH_SEGMENT(segment, cursor) {
         const Stretch rows = stretch_of(rows_of(x, segment, channel), segment.earliest, segment.end);
         const Stretch live = stretch_of(rows_of(dy, segment, channel), 0, segment.live);
@@ -213,9 +215,9 @@ KERNEL spans_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT 
     // Each thread reduces one sum over its team. The odd pitch avoids bank conflicts.
     EACH(tap, TAPS + 1) staged[tap * (TEAM + 1) + member] = sums[tap];
     sync_block();
-    const i64 level = at.tile * tiling.stack + at.level;
+    const i64 place = at.tile * tiling.stack + at.level;
     ROLLED for (int tap = member; tap <= TAPS; tap += TEAM) {
-        GLOBAL real *partial = partials + (level * (TAPS + 1) + tap) * tiling.width + at.channel + computing().channel;
+        GLOBAL real *partial = partials + (place * (TAPS + 1) + tap) * tiling.width + at.channel + computing().channel;
         real sum = 0;
         EACH(i, TEAM) sum += staged[tap * (TEAM + 1) + i];
         *partial = resumes ? *partial + sum : sum;

@@ -77,6 +77,7 @@ def sum_products(
         flags(problem, 0.0) | {"STEP": _step(problem), "TAPS": taps} | _layout(plan, problem, dz),
         **sequence_arguments(problem.sequences, x=problem.x, dy=dz, state=problem.state),
         partials=partials,
+        levels=problem.levels,
         tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width, _channels(plan, problem), stack),
         lookback=problem.lookback,
         resumes=earlier is not None,

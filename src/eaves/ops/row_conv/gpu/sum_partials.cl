@@ -6,19 +6,22 @@
 // `partials` is (tiles, stack, taps + 1, width).
 // The first `skipped` of the `context` taps reach no row, nor do those after the next `kept`.
 KERNEL sum_partials(GLOBAL const real *partials, GLOBAL dweight_t *dweight, GLOBAL dbias_t *dbias,
-                    Strides dweight_strides, Strides dbias_strides, i64 tiles, i64 stack, i64 taps, i64 width,
-                    i64 context, i64 skipped, i64 kept, real accumulate)
+                    GLOBAL const int *levels, Strides dweight_strides, Strides dbias_strides, int tiles, int stack,
+                    int taps, i64 width, i64 context, i64 skipped, i64 kept, real accumulate)
 {
     SHARED real scratch[BLOCK_SIZE];
     const i64 index = block_id() * ACROSS + thread_id() % ACROSS, tap = index / width, channel = index - tap * width;
-    const i64 used = tap - skipped, row = tap == context ? taps : used + used / taps;
-    const bool has_terms = tap == context || (used >= 0 && used < kept);
     wait_for_previous_kernel();
+    const Levels live = levels_of(levels, stack);
+    const i64 first = (i64)live.first * taps, used = tap - skipped - first;
+    const i64 row = tap == context ? taps : used + (uint)used / taps;
+    const bool has_terms = tap == context || (used >= 0 && used < min_i64(kept - first, (i64)live.count * taps));
 
     real sum = 0, lost = 0;
-    for (i64 tile = thread_id() / ACROSS; has_terms && tile < tiles; tile += BLOCK_SIZE / ACROSS) {
+    for (int part = thread_id() / ACROSS; has_terms && part < tiles * live.parts; part += BLOCK_SIZE / ACROSS) {
+        const i64 place = levels ? part / live.parts * stack + part % live.parts * live.count : (i64)part * stack;
         // There may be very many tiles, so this keeps what each addition rounds away.
-        const real term = partials[(tile * stack * (taps + 1) + row) * width + channel];
+        const real term = partials[(place * (taps + 1) + row) * width + channel];
         const real total = sum + term, taken = total - sum;
         lost += (sum - (total - taken)) + (term - taken);
         sum = total;

@@ -32,6 +32,25 @@ INLINE bool has_work(const Tiling tiling, i64 tile, i64 channel)
     return channel < tiling.width && (tile == 0 || start < tiling.stop_row);
 }
 
+// What one place of a stack takes: a level, and a tiling in which the stack's tile is only that place's part of it.
+typedef struct {
+    Tiling tiling;
+    int level;
+} Assignment;
+
+INLINE Assignment assignment_of(const Tiling tiling, i64 tile, int place, GLOBAL const int *live_levels)
+{
+    Assignment own = {tiling, place};
+    if (!live_levels) return own;
+    const Levels levels = levels_of(live_levels, tiling.stack);
+    const i64 start = tiling.first_row + tile * tiling.tile_rows, rows = (tiling.tile_rows - 1) / levels.parts + 1;
+    const i64 stop = min_i64(start + tiling.tile_rows, tiling.stop_row);
+    own.tiling.first_row = min_i64(start + place / levels.count * rows, stop) - tile * rows;
+    own.tiling.stop_row = stop, own.tiling.tile_rows = rows;
+    own.level = levels.first + place % levels.count;
+    return own;
+}
+
 INLINE Cursor segments_of(GLOBAL const char *bounds, const Sequences sequences, const Tiling tiling, i64 tile)
 {
     const i64 start = tiling.first_row + tile * tiling.tile_rows;
