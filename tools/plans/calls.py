@@ -179,4 +179,17 @@ def row_conv() -> Iterator[Call]:
         yield Call(_row_conv, (16, 4000, 512), layout=layout, options={"context": 3, "dilation": 64})
 
 
-CALLS = {calls.__name__: calls for calls in (softmax, loss, lrn, batch_norm, group_norm, row_conv)}
+def _pool(like_x: Callable[[], np.ndarray], is_max: bool) -> None:
+    """Only `convert` reaches pooling, so this calls its planners."""
+    from eaves.ops.pool import planner, problem
+
+    x, options = like_x(), problem.Options((3, 3), (2, 2), (1, 1), False, is_max)
+    planner.backward(*planner.forward(x, options, True), options, x.shape)
+
+
+def pool() -> Iterator[Call]:
+    for is_max in (True, False):
+        yield Call(_pool, (256, 64, 112, 112), "bfloat16", "channels_last", {"is_max": is_max})
+
+
+CALLS = {calls.__name__: calls for calls in (softmax, loss, lrn, batch_norm, group_norm, row_conv, pool)}

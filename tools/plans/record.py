@@ -93,8 +93,8 @@ def main(backend: str, mode: str, *layers: str) -> None:
                 try:
                     call.run()
                     planned[f"{layer} {call}"] = device.launches
-                except (TypeError, ValueError, AttributeError) as error:
-                    # An older tree may lack the function or the option.
+                except (TypeError, ValueError, AttributeError, ImportError) as error:
+                    # An older tree may lack the function or the option, and the CPU has no pooling.
                     errors[f"{layer} {call}"] = f"{type(error).__name__}: {error}"
     every_launch = [launch for launches in planned.values() for launch in launches]
     codes = {}

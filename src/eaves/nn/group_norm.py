@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from eaves.nn.inputs import is_channels_last, is_ordinary
 from eaves.ops.common import activations
+from eaves.ops.common.norm import checked_eps
 from eaves.ops.group_norm import api
 from eaves.ops.group_norm.planner import Arrays
 from eaves.ops.group_norm.pytorch import autograd
@@ -117,10 +118,9 @@ def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, 
     if not is_group_norm and x.ndim == module.spatial_axes + 1:
         checks.shape("residual", residual, x.shape)
         return normalize(module, x[None], None if residual is None else residual[None], activation, result)[0]
-    options = api.checked_options(
-        module.num_groups if is_group_norm else module.num_features, 1, activation, module.eps
-    )
-    arrays = Arrays(x if result.keeps_order else x.contiguous(), None, residual, module.weight, module.bias)
+    options = api.checked_options(module.num_groups if is_group_norm else module.num_features, 1, activation)
+    x = x if result.keeps_order else x.contiguous()
+    arrays = Arrays(x, None, residual, module.weight, module.bias, checked_eps(module.eps))
     return autograd.forward(arrays, options, result.dtype, False)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 import eaves
+from eaves.runtime.program import Planned
 
 torch = pytest.importorskip("torch")
 
@@ -35,6 +36,15 @@ def test_values_and_gradients_are_pytorchs(tensors):
     with eaves.explain() as launches:
         torch.testing.assert_close(step(ours, tensors), step(theirs, tensors))
     assert launches
+
+
+def test_a_new_eps_is_not_planned_again(tensors, monkeypatch):
+    def with_eps(function, eps):
+        return step(lambda x, weight, bias: function(x, 2, weight, bias, eps), tensors[:3])
+
+    for eps in (1e-5, 0.5, 0):
+        torch.testing.assert_close(with_eps(eaves.group_norm, eps), with_eps(functional.group_norm, eps))
+        monkeypatch.setattr(Planned, "plan", None)
 
 
 @pytest.mark.parametrize("activation", [None, "leaky_relu", "silu"])
@@ -74,7 +84,7 @@ def test_autocast_gives_pytorchs_type_without_a_copy(torch_backend):
 
 
 def test_the_operators_pass_opcheck(tensors):
-    settings = 2, 1, "silu", 0.0, 1e-5, torch.float64
+    settings = 1e-5, 2, 1, "silu", 0.0, torch.float64
     ours(*tensors)
     torch.library.opcheck(torch.ops.eaves.group_norm.default, (*tensors, *settings, True))
     x, weight, bias, residual = (each.detach() for each in tensors)

@@ -45,10 +45,10 @@ def launches_for_any_size(target):
             continue
         order = [0, *range(2, len(shape)), 1] if rng.integers(2) else None
         x = View(0, FLOATS[rng.integers(3 + target.fp64)], shape, contiguous_strides(shape, order))
-        plan, options = Plan(target, 5), planner.Options(groups, 1, SILU, 1e-5)
+        plan, options = Plan(target, 5), planner.Options(groups, 1, SILU)
         _, saved = planner.forward.planner(plan, planner.Arrays(x), options, None, True)
         wanted = Wanted(True, Form(), Form(), False)
-        planner.backward.planner(plan, planner.BackwardArrays(x, x, saved, None), options, x.dtype, wanted)
+        planner.backward.planner(plan, planner.BackwardArrays(x, x, saved, None, 1e-5), options, x.dtype, wanted)
         yield from plan.launches
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from eaves.ops.common import activations
 from eaves.ops.common.norm import Gradients, Wanted, checked_eps, form_of, snapshot
 from eaves.ops.group_norm import planner
-from eaves.ops.group_norm.planner import Arrays, Options
+from eaves.ops.group_norm.planner import Arrays, BackwardArrays, Options
 from eaves.ops.group_norm.saved import Saved
 from eaves.runtime import checks
 from eaves.runtime.arrays import as_array, check_kind_of_forward, is_tensor
@@ -49,11 +49,11 @@ def group_norm(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape, device or value, or the groups do not divide the channels.
     """
-    options = checked_options(num_groups, channel_axis, activation, eps)
+    options, eps = checked_options(num_groups, channel_axis, activation), checked_eps(eps)
     if is_tensor(x):
         import eaves.ops.group_norm.pytorch.autograd as autograd
 
-        return autograd.forward(Arrays(x, out, residual, weight, bias), options, dtype, bool(return_saved))
+        return autograd.forward(Arrays(x, out, residual, weight, bias, eps), options, dtype, bool(return_saved))
 
     x, dtype = as_array("x", x), None if dtype is None else float_type("dtype", dtype)
     # This comes first, since `out` may overwrite the residual.
@@ -62,11 +62,11 @@ def group_norm(
         if return_saved and options.activation and residual is not None
         else None
     )
-    y, statistics = planner.forward(x, out, residual, weight, bias, options, dtype, bool(return_saved))
+    y, statistics = planner.forward(x, out, residual, weight, bias, eps, options, dtype, bool(return_saved))
     if not return_saved:
         return y
     had = Wanted(True, form_of("weight", weight), form_of("bias", bias), residual is not None)
-    return y, Saved(statistics, kept, x.shape, options, native(as_array("out", y).dtype)[0], had)
+    return y, Saved(statistics, kept, x.shape, options, eps, native(as_array("out", y).dtype)[0], had)
 
 
 def group_norm_backward(dy: Any, x: Any, saved: Saved, *, wrt: Collection[str] | None = None) -> Gradients:
@@ -96,13 +96,12 @@ def group_norm_backward(dy: Any, x: Any, saved: Saved, *, wrt: Collection[str] |
 
         return Gradients(*autograd.backward(x, dy, saved, wanted))
     checks.shape("x", x := as_array("x", x), saved._shape)
-    return Gradients(*planner.backward(x, dy, saved._statistics, saved._residual, saved._options, saved._dtype, wanted))
+    arrays = BackwardArrays(x, dy, saved._statistics, saved._residual, saved._eps)
+    return Gradients(*planner.backward(*arrays, saved._options, saved._dtype, wanted))
 
 
-def checked_options(num_groups: Any, channel_axis: Any, activation: Any, eps: Any) -> Options:
+def checked_options(num_groups: Any, channel_axis: Any, activation: Any) -> Options:
     groups = checks.integer("num_groups", num_groups)
     if groups < 1:
         raise ValueError(f"num_groups must be 1 or more, not {groups}")
-    return Options(
-        groups, checks.integer("channel_axis", channel_axis), activations.lookup(activation), checked_eps(eps)
-    )
+    return Options(groups, checks.integer("channel_axis", channel_axis), activations.lookup(activation))

@@ -15,32 +15,33 @@ from eaves.runtime.view import View
 
 
 class Arrays(NamedTuple):
-    """Forward's arrays, of any kind, in the order in which its planner takes them."""
+    """Forward's arrays, of any kind, and its scalar, in the order in which its planner takes them."""
 
     x: Any
     out: Any = None
     residual: Any = None
     weight: Any = None
     bias: Any = None
+    eps: Any = 0.0
 
 
 class BackwardArrays(NamedTuple):
-    """Backward's arrays, of any kind, in the order in which its planner takes them."""
+    """Backward's arrays, of any kind, and its scalar, in the order in which its planner takes them."""
 
     x: Any
     dy: Any
     statistics: Any
     residual: Any
+    eps: Any
 
 
 class Options(NamedTuple):
-    """Forward's arguments other than arrays and `dtype`, checked."""
+    """Forward's arguments other than `Arrays` and `dtype`, checked."""
 
     groups: int
     axis: int
     """The channel axis."""
     activation: Activation
-    eps: float
 
 
 def check_forward(arrays: Arrays, options: Options, dtype: Any) -> int:
@@ -56,12 +57,12 @@ def check_forward(arrays: Arrays, options: Options, dtype: Any) -> int:
     return axis
 
 
-@planned(writes=["out"], in_place=[("out", "x"), ("out", "residual")])
+@planned(writes=["out"], in_place=[("out", "x"), ("out", "residual")], scalars=["eps"])
 def forward(
     plan: Plan, arrays: Arrays, /, options: Options, dtype: DType | None, saves: bool
 ) -> tuple[View | None, ...]:
     """Returns y and, with `saves`, the statistics."""
-    x, out, residual, weight, bias = arrays
+    x, out, residual, weight, bias, eps = arrays
     dtype = (out or x).dtype if dtype is None else dtype
     axis = check_forward(arrays, options, dtype)
     plan.compute_in(x.dtype, dtype)
@@ -69,7 +70,7 @@ def forward(
     saved = plan.empty((Statistics.size(x.shape[0], options.groups, channels),), plan.real) if saves else None
     if x.size:
         layout = Layout(plan, x, axis)
-        problem = _problem(layout, options, {"x": x, "residual": residual}, {"out": y})
+        problem = _problem(layout, options, eps, {"x": x, "residual": residual}, {"out": y})
         statistics = None if saved is None else Statistics.within(saved, channels)
         step = Forward(weight and gapless(plan, weight), bias and gapless(plan, bias), statistics)
         plan.back_end(__package__).forward(plan, problem, step)
@@ -79,12 +80,12 @@ def forward(
     return y, saved
 
 
-@planned()
+@planned(scalars=["eps"])
 def backward(
     plan: Plan, arrays: BackwardArrays, /, options: Options, dtype: DType, wanted: Wanted
 ) -> tuple[View | None, ...]:
     """Returns dx, dweight, dbias and dresidual. `dtype` is that of forward's result."""
-    x, dy, saved, residual = arrays
+    x, dy, saved, residual, eps = arrays
     axis = check_forward(Arrays(x, residual=residual), options, dtype)
     channels = x.shape[axis]
     checks.shape("dy", dy, x.shape)
@@ -102,7 +103,7 @@ def backward(
     elif any(results):
         layout = Layout(plan, x, axis)
         problem = _problem(
-            layout, options, {"x": x, "dy": dy, "residual": residual}, {"dx": dx, "dresidual": dresidual}
+            layout, options, eps, {"x": x, "dy": dy, "residual": residual}, {"dx": dx, "dresidual": dresidual}
         )
         step = Backward(Statistics.within(gapless(plan, saved), channels), dweight, dbias)
         plan.back_end(__package__).backward(plan, problem, step)
@@ -110,8 +111,8 @@ def backward(
     return results
 
 
-def _problem(layout: Layout, options: Options, read: dict[str, Any], written: dict[str, Any]) -> Problem:
+def _problem(layout: Layout, options: Options, eps: Any, read: dict[str, Any], written: dict[str, Any]) -> Problem:
     tensors = {name: layout.read(view) for name, view in read.items() if view}
     tensors |= {name: layout.write(view) for name, view in written.items() if view}
-    eps = usable_eps(options.eps, math.prod(tensors["x"].shape[1:]) // options.groups)
+    eps = usable_eps(eps, math.prod(tensors["x"].shape[1:]) // options.groups)
     return Problem(tensors, options.groups, layout.has_planes, eps, options.activation)

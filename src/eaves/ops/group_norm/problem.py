@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import index
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eaves.ops.common.activations import IDENTITY, Activation
 from eaves.runtime import checks
 from eaves.runtime.copy import copy, copy_of
-from eaves.runtime.plan import Plan
+from eaves.runtime.plan import Plan, Scalar
 from eaves.runtime.view import View, memory_order, merge_axes
 
 
@@ -47,7 +47,7 @@ class Problem:
     groups: int
     """In one sample."""
     has_planes: bool
-    eps: float
+    eps: Scalar | float
     activation: Activation = IDENTITY
 
     @property
@@ -150,7 +150,7 @@ def checked_axis(shape: Sequence[int], channel_axis: int, groups: int) -> int:
     return axis
 
 
-def usable_eps(eps: float, group_size: int) -> float:
+def usable_eps(eps: Any, group_size: int) -> Any:
     """A group of one value gives the bias, whatever eps is. With 1 that also holds at 0, and no rounding grows."""
     return 1.0 if group_size == 1 else eps
 

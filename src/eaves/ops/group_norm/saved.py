@@ -18,6 +18,7 @@ class Saved(HoldsResidual):
     _residual: Any
     _shape: Shape
     _options: Options
+    _eps: float
     _dtype: Any
     """That of forward's result."""
     _had: Wanted

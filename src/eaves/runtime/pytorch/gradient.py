@@ -1,6 +1,6 @@
 """Autograd for a function whose backward is another function. The names in their two schemas wire them together.
 
-Each tensor that backward takes is a tensor or a result of forward, under the same name, or `d<result>`: that result's
+Each operand of backward is an operand or a result of forward, under the same name, or `d<result>`: that result's
 gradient. Each result of backward that is called `d<tensor>` is the gradient of that tensor of forward. Results that
 have a gradient come first; where there are several, the gradient of one that was not used is None.
 """
@@ -69,15 +69,15 @@ def _wire_names(
     backward: Signature,
     inputs: Names,
     omits: Names,
-    held: Names,
+    exact: Names,
     gets_dy: Names,
     takes_dy_as: Names,
 ) -> _Wiring:
-    known = (*forward.operands, *forward.results)
+    known, held = (*forward.operands, *forward.results), exact + backward.scalars
     saved = [name for name in backward.tensors if name in known and name not in omits + held + takes_dy_as]
     incoming = [f"d{name}" for name in forward.results if f"d{name}" in backward.tensors]
     outgoing = [name and (incoming[0] if name in gets_dy else f"d{name}") for name in inputs]
-    arguments = [incoming[0] if name in takes_dy_as else name for name in backward.tensors]
+    arguments = [incoming[0] if name in takes_dy_as else name for name in backward.operands]
     return _Wiring(
         differentiable=len(incoming),
         pick_saved=_picker(saved, known),

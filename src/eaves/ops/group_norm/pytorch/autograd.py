@@ -23,7 +23,7 @@ def default_type(x: Tensor) -> torch.dtype:
 
 
 def forward(arrays: Arrays, options: Options, dtype: Any, return_saved: bool) -> Any:
-    x, out, residual, weight, bias = arrays
+    x, out, residual, weight, bias, eps = arrays
     if dtype is not None:
         dtype = float_type("dtype", dtype)
     else:
@@ -34,14 +34,14 @@ def forward(arrays: Arrays, options: Options, dtype: Any, return_saved: bool) ->
 
     residual, weight, bias = floats("residual", residual, x), floats("weight", weight, x), floats("bias", bias, x)
     kept, version = kept_residual(residual if options.activation else None, out)
-    y, statistics = _results(Arrays(x, out, residual, weight, bias), options, dtype, True)
+    y, statistics = _results(Arrays(x, out, residual, weight, bias, eps), options, dtype, True)
     had = Wanted(True, form(weight), form(bias), residual is not None)
-    return y, Saved(statistics, kept, tuple(x.shape), options, dtype, had, version)
+    return y, Saved(statistics, kept, tuple(x.shape), options, eps, dtype, had, version)
 
 
 def _results(arrays: Arrays, options: Options, dtype: torch.dtype, saves: bool) -> Any:
-    x, out, residual, weight, bias = arrays
-    tensors = x, weight, bias, residual
+    x, out, residual, weight, bias, eps = arrays
+    tensors = x, weight, bias, residual, eps
     if out is None:
         return FORWARD.call(tensors, (*settings_of(options, dtype), saves or is_recording(tensors)))
     if writes_directly(floats("x", x, x), *arrays):
@@ -62,4 +62,4 @@ def backward(x: Tensor, dy: Any, saved: Saved, wanted: Wanted) -> tuple[Tensor |
         for each in (wanted.weight, wanted.bias)
     ]
     options = *settings_of(saved._options, saved._dtype), wanted.x, wanted.residual, *types
-    return BACKWARD.call((x, dy, statistics, residual, None, None), options)
+    return BACKWARD.call((x, dy, statistics, residual, None, None, saved._eps), options)

@@ -15,11 +15,11 @@ from eaves.runtime.pytorch.tensors import compute_type, in_order_of
 
 
 def arrays_of(call: Call) -> Arrays:
-    return Arrays(call.x, None, call.residual, call.weight, call.bias)
+    return Arrays(call.x, None, call.residual, call.weight, call.bias, call.eps)
 
 
 def options_of(call: Call) -> Options:
-    return Options(call.groups, call.axis, restore(call.activation, call.slope), call.eps)
+    return Options(call.groups, call.axis, restore(call.activation, call.slope))
 
 
 class Groups:

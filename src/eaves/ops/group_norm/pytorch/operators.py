@@ -19,12 +19,12 @@ from eaves.runtime.pytorch.operator import Operator
 from eaves.runtime.pytorch.signature import Call, fields_of
 from eaves.runtime.pytorch.tensors import fake_like
 
-_SETTINGS = "int groups, int axis, str? activation, float slope, float eps, ScalarType dtype"
+_SETTINGS = "int groups, int axis, str? activation, float slope, ScalarType dtype"
 
 
 def settings_of(options: Options, dtype: torch.dtype) -> tuple[Any, ...]:
     """The values of `_SETTINGS`."""
-    return options.groups, options.axis, options.activation.name, options.activation.slope, options.eps, dtype
+    return options.groups, options.axis, options.activation.name, options.activation.slope, dtype
 
 
 def _forward_kernels(call: Call) -> "partial[Any]":
@@ -49,7 +49,7 @@ def _gradient(call: Call, wanted: frozenset[str]) -> Backward:
 
 
 FORWARD = Operator(
-    f"group_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, {_SETTINGS}, bool saves) "
+    f"group_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Scalar eps, {_SETTINGS}, bool saves) "
     "-> (Tensor y, Tensor? statistics)",
     kernels=_forward_kernels,
     fake=_fake_forward,
@@ -81,8 +81,8 @@ def _fake_backward(call: Call) -> tuple[Tensor | None, ...]:
 # The kernels find the parameters among the statistics. Only second derivatives need the tensors themselves.
 BACKWARD = Operator(
     "group_norm_backward(Tensor x, Tensor dy, Tensor statistics, Tensor? residual, Tensor? weight, Tensor? bias, "
-    f"{_SETTINGS}, bool wants_x, bool wants_residual, ScalarType? dweight_dtype, ScalarType? dbias_dtype) "
-    "-> (Tensor? dx, Tensor? dweight, Tensor? dbias, Tensor? dresidual)",
+    f"Scalar eps, {_SETTINGS}, bool wants_x, bool wants_residual, ScalarType? dweight_dtype, "
+    "ScalarType? dbias_dtype) -> (Tensor? dx, Tensor? dweight, Tensor? dbias, Tensor? dresidual)",
     kernels=_backward_kernels,
     fake=_fake_backward,
     decomposition=decomposition.backward,
