@@ -132,7 +132,7 @@ def test_transposed_squares_at_the_extremes(backend, shape, context, lookback):
 @GPUS
 @pytest.mark.parametrize(
     ("shape", "context", "bounds"),
-    [((2, 700, 3), 7, {"lengths": np.array([700, 45])}), ((1105, 5), 31, {"starts": offsets(1, 0, 600, 504)})],
+    [((2, 700, 3), 7, {"lengths": np.array([700, 45])}), ((1105, 4), 31, {"starts": offsets(1, 0, 600, 504)})],
 )
 def test_a_block_takes_a_few_interleaved_channels_together(backend, shape, context, bounds):
     with eaves.explain() as launches:

@@ -37,6 +37,7 @@ _FORK_SIZES = 2
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONTAINERS = (list, tuple, dict, range)
 _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_ITERATE_SEQUENTIAL = nn.Sequential.__iter__
 _INERT = (type(None), int, float, str, nn.Module, *_CONTAINERS)
 """Testing, comparing or indexing these computes nothing from a tensor."""
 
@@ -152,6 +153,8 @@ class Deferral:
         if torch.compiler.is_dynamo_compiling() and isinstance(value, (Tensor, str, set, *_CONTAINERS)):
             return lambda *args, **kwargs: found(*args, **kwargs)
         return found
+
+    child = staticmethod(compat.child)
 
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
         """`getattr` or `hasattr`."""
@@ -461,6 +464,8 @@ def find_method(methods: dict[str, Method], bound: MethodType) -> Method | None:
 def is_standard_container(container: Any, view: str | None) -> bool:
     """Whether iterating over it runs no code of the user's."""
     name = view or "__iter__"
+    if view is None and getattr(type(container), name, None) is _ITERATE_SEQUENTIAL:
+        return True  # This case is in nearly every model, and the loop is slow.
     for base in (*_MODULE_CONTAINERS, nn.Module, *_CONTAINERS):
         if isinstance(container, base):
             return getattr(type(container), name, None) is getattr(base, name, base)

@@ -124,6 +124,9 @@ class _DryRun(Deferral):
     def method(self, value: Any, attribute: str) -> Any:
         return interpreter.attribute(self.owner(value, attribute), attribute)
 
+    def child(self, module: Any, name: str) -> Any:
+        return interpreter.attribute(module, name)
+
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
         if not isinstance(value, nn.Module) or not isinstance(attribute, str):
             return self.value(UNKNOWN)

@@ -1,8 +1,8 @@
 """Rewrites a method so that a `Deferral` sees its calls and adds. Its branches, loops and `with` blocks stay.
 
-    y = self.norm(self.conv(x))          y = _eaves.call(self.norm, _eaves.call(self.conv, _eaves.share(x)))
-    y += x                         ->    y = _eaves.add(y, x, True)
-    return self.relu(y)                  return _eaves.call(self.relu, y)
+    y = self.norm(conv(x))          y = _eaves.call(_eaves.child(self, "norm"), _eaves.call(conv, _eaves.share(x)))
+    y += x                    ->    y = _eaves.add(y, x, True)
+    return torch.relu(y)            return _eaves.call(torch.relu, y)
 
 A deferred result lives only in local variables. Every construct that is not listed here first runs the pending norm,
 and sees real tensors only.
@@ -12,6 +12,8 @@ import ast
 import inspect
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
+
+from torch import nn
 
 from eaves.nn.fusion.liveness import last_reads
 
@@ -23,6 +25,7 @@ Node = TypeVar("Node", bound=ast.AST)
 _LATER = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 """Their code may run at any time, so they stay as they are."""
 _TENSOR_METHODS = {"relu": 0, "relu_": 0, "add": 1, "add_": 1}
+_LOOK_UPS = ("__getattr__", "__getattribute__")
 _VIEWS = ("items", "values", "children", "named_children")
 
 
@@ -247,10 +250,17 @@ class _Rewriter(ast.NodeTransformer):
     def _callee(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Name):
             return node  # No tensor is called.
+        if isinstance(node, ast.Attribute) and self._may_be_child(node):
+            return _state("child", node, node.value, ast.Constant(node.attr))
         match callee := self.real(node):
             case ast.Attribute(ast.Call(ast.Attribute(ast.Name(name), "owner"), arguments)) if name == STATE:
                 return _state("method", node, *arguments)
         return callee
+
+    def _may_be_child(self, node: ast.Attribute) -> bool:
+        is_own = isinstance(node.value, ast.Name) and node.value.id == self._own
+        finds_as_usual = all(getattr(self._owner, name) is getattr(nn.Module, name) for name in _LOOK_UPS)
+        return is_own and finds_as_usual and not hasattr(self._owner, node.attr)
 
     def _keywords(self, keywords: list[ast.keyword]) -> list[ast.keyword]:
         return [_with(keyword, value=self.real(keyword.value)) for keyword in keywords]

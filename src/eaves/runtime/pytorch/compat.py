@@ -208,6 +208,16 @@ def runs_only_forward(module: nn.Module, mark: str) -> bool:
     return not (hooks or module._compiled_call_impl or mark in module.__dict__)
 
 
+def child(module: Any, name: str, *default: Any) -> Any:
+    """An attribute that the module's class lacks. A child is otherwise found only after a failed look-up."""
+    try:
+        if name in module._modules and name not in module.__dict__:
+            return module._modules[name]
+    except AttributeError:
+        pass
+    return getattr(module, name, *default)
+
+
 HAS_CONV_FORWARD = _private("torch.nn:Conv2d._conv_forward") is not None
 
 

@@ -4,8 +4,8 @@ On small tensors those cost more than the launch. The first call of its kind gen
 addresses, allocates and launches, and a call cache finds that function again.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Hashable
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -15,7 +15,7 @@ from eaves.runtime.arrays.tensor import KIND, LOW_ADDRESS, cpu_threads, is_freed
 from eaves.runtime.cache import remember
 from eaves.runtime.explain import announce, listeners
 from eaves.runtime.plan import LaunchRefused
-from eaves.runtime.program import Planned, Program
+from eaves.runtime.program import Hazard, Planned, Program
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.codegen import define
 from eaves.runtime.pytorch.compat import has_dispatch_mode, has_forward_ad
@@ -35,6 +35,8 @@ Wrapper = Callable[[Run, Call], Run]
 """From the function that runs the kernels for calls like this one, to one that does more. It must hold no tensor."""
 
 _MOST_OF_ONE_SIZE = 16
+_MOST_PLACEMENTS = 256
+"""The layers of one shape share a fast path, and each has its own parameters."""
 
 
 class CallCache:
@@ -143,16 +145,21 @@ def _specialize(signature: Signature, general: "partial[Any]", tensors: Tensors)
         return None
     program, arrays, addresses, hazards = planner.prepare(arguments)
     slots = [name if name in scalars else names[id(array)] for name, array in zip(planner.names, arrays, strict=True)]
+    given = [name for name in dict.fromkeys(slots) if name in signature.tensors]
     # One tensor in two roles, as in a call in place, always meets itself in the same way.
-    between = [(slots[a], slots[b], low, high) for a, b, low, high in hazards if slots[a] != slots[b]]
-    address_of = dict(zip(slots, addresses, strict=True))
-    if any(low < address_of[second] - address_of[first] < high for first, second, low, high in between):
+    between = [
+        Hazard(given.index(slots[first]), given.index(slots[second]), low, high)
+        for first, second, low, high in hazards
+        if slots[first] != slots[second]
+    ]
+    overlap = _overlap_test(between)
+    if overlap(*[addresses[slots.index(name)] for name in given]):
         return None
     lead, options = arrays[0], arguments[len(planner.names) :]
     namespace = {
         **scalars,  # Where the signature has a scalar of the same name, that hides this value.
         **{f"allocate{index}": KIND.maker(lead, view) for index, view in enumerate(program.allocations)},
-        "overlaps": [bound for _, _, low, high in between for bound in (low, high)],
+        "overlap": overlap,
         "is_freed": is_freed,
         "general": lambda *arrays: _leading(planner(*arrays, *options), len(signature.results)),
         "device_index": lead.get_device(),
@@ -165,8 +172,17 @@ def _specialize(signature: Signature, general: "partial[Any]", tensors: Tensors)
         "listeners": listeners,
         "announce": partial(announce, program.launches),
     }
-    pairs = [(first, second) for first, second, _, _ in between]
-    return define(signature.name, _source(signature, program, slots, pairs, lead.is_cuda), namespace)
+    return define(signature.name, _source(signature, program, slots, given, bool(between), lead.is_cuda), namespace)
+
+
+def _overlap_test(hazards: list[Hazard]) -> Callable[..., bool]:
+    """A function of the tensors' addresses. Each step of a model brings the same ones, so it remembers its answers."""
+
+    @lru_cache(_MOST_PLACEMENTS)
+    def overlap(*addresses: int) -> bool:
+        return any(low < addresses[second] - addresses[first] < high for first, second, low, high in hazards)
+
+    return overlap
 
 
 def _are_usual(tensors: Tensors) -> bool:
@@ -177,17 +193,16 @@ def _are_usual(tensors: Tensors) -> bool:
 
 
 def _source(
-    signature: Signature, program: Program, slots: list[str], pairs: Sequence[tuple[str, str]], is_cuda: bool
+    signature: Signature, program: Program, slots: list[str], given: list[str], may_overlap: bool, is_cuda: bool
 ) -> str:
-    """`Program.run` for one program, without a loop. `slots` names its operands, and `pairs` those that may overlap."""
-    given = [name for name in dict.fromkeys(slots) if name in signature.tensors]
+    """`Program.run` for one program, without a loop. `slots` names its operands, and `given` the distinct tensors."""
     new = [f"new{index}" for index in range(len(program.allocations))]
     addresses = [f"{name}_address" if name in given else "0" if name == "None" else name for name in slots]
     addresses += [f"{name}.data_ptr()" for name in new]
     obstacles = [
         f"({' | '.join(f'{name}_address' for name in given)}) % {ALIGNMENT}",
         *(f"{name}_address < {LOW_ADDRESS} and is_freed({name}, {name}_address)" for name in given),
-        *(f"overlaps[{2 * n}] < {b}_address - {a}_address < overlaps[{2 * n + 1}]" for n, (a, b) in enumerate(pairs)),
+        *([f"overlap({', '.join(f'{name}_address' for name in given)})"] if may_overlap else []),
         *(["current_device() != device_index"] if is_cuda else []),
     ]
     written = [slots[slot] for slot in program.writes]

@@ -22,6 +22,7 @@ from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands
 from eaves.ops.common.activations import Activation
 from eaves.ops.common.norm import checked_eps
+from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import is_recording
 
 _STATE = ("weight", "bias", "running_mean", "running_var")
@@ -73,8 +74,8 @@ def _norm_methods(module_class: Any, norm: Norm, known_names: set[str], example:
         if y is None:
             return deferral.run(original, module, x)
         for name in children:
-            if hasattr(module, name):
-                y = deferral.call(getattr(module, name), y)
+            if (child := compat.child(module, name, None)) is not None:
+                y = deferral.call(child, y)
         return y
 
     # A synchronized norm would start a collective in training.
