@@ -14,6 +14,8 @@ from eaves.runtime.dtypes import DType, compute_type, float32, float64
 from eaves.runtime.view import Shape, View, contiguous_strides, strides_like
 
 _SHORTEST_NONTEMPORAL_BYTES = 1024
+_SHORTEST_RAGGED_ROWS = {2: 16384, 4: 2048, 8: 1024}
+"""In elements, by their size. A masked store of halves is the slowest."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,12 @@ class Plan:
     def bypasses_cache(self, nbytes: int, run_bytes: int = _SHORTEST_NONTEMPORAL_BYTES) -> bool:
         """Whether results of this size, written in runs of that size, are better written with non-temporal stores."""
         return nbytes > self.target.cache_bytes // 2 and run_bytes >= _SHORTEST_NONTEMPORAL_BYTES
+
+    def bypasses_cache_by_rows(self, result: View, row: int | None = None) -> bool:
+        """The same for runs of `row` elements, by default the last axis. Masked ends make a core fetch their lines."""
+        row = row or result.shape[-1]
+        is_worth_its_ends = result.has_vectors(self.lanes) or row >= _SHORTEST_RAGGED_ROWS[result.itemsize]
+        return is_worth_its_ends and self.bypasses_cache(result.nbytes, row * result.itemsize)
 
     def compute_in(self, *dtypes: DType) -> None:
         """Have the launches from here on compute in the type that these types need."""

@@ -206,7 +206,7 @@ def test_gradient_in_another_layout_or_type_or_broadcast(backend):
         ((3, 70, 10_001), 5, {}),
         ((11_000, 193), 9, LAST),
         ((7, 100, 55, 55), 3, WITHIN),
-        ((1, 70, 30, 1001), (3, 4), WITHIN | LAST),
+        ((1, 70, 30, 1008), (3, 4), WITHIN | LAST),
     ],
 )
 def test_outputs_of_many_tiles_that_go_round_the_cache(backend, shape, size, options):

@@ -16,6 +16,7 @@ from eaves.ops.row_conv import planner, reference
 from eaves.ops.row_conv.problem import Filter, Wanted
 from eaves.runtime.accuracy import Expected, assert_close
 from eaves.runtime.arrays.kind import Operand
+from eaves.runtime.cpu.device import processor
 from eaves.runtime.view import contiguous_strides
 
 CPU = ["filter_rows"], ["filter_gradients", "sum_partials"]
@@ -297,6 +298,8 @@ def test_outputs_that_go_round_the_cache(backend, layout):
     with eaves.explain() as launches:
         check(backend, arguments)
     assert [launch.constants.get("nontemporal") for launch in launches] == [True, True, None]
+    # Only vectors that fill a cache line may be stored to one row after another.
+    assert not launches[0].constants.get("is_direct") or processor().target.vector_bytes == 64
 
 
 def test_small_device(small_device):

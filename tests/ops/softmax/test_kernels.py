@@ -150,7 +150,7 @@ def test_odd_widths_at_every_alignment(backend, width):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((2100, 1025), -1), ((1_100_000, 2), -1), ((2, 9, 120_000), 1), ((2, 1_100_001), -1)]
+    ("shape", "axis"), [((1050, 2049), -1), ((1_100_000, 2), -1), ((2, 9, 120_000), 1), ((2, 1_100_001), -1)]
 )
 @pytest.mark.parametrize("backend", ["numpy"], indirect=True)
 def test_outputs_that_go_round_the_cache(backend, shape, axis):
@@ -159,6 +159,12 @@ def test_outputs_that_go_round_the_cache(backend, shape, axis):
         y = eaves.softmax(backend.put(x), axis)
     assert launches[-1].constants["nontemporal"]
     assert_close(backend.get(y), reference.softmax(x, axis))
+
+
+def test_short_ragged_rows_go_through_the_cache():
+    with eaves.explain() as launches:
+        eaves.softmax(np.zeros((40_000, 257), float32))
+    assert not launches[-1].constants["nontemporal"]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((300, 21), -1), ((3, 5000), -1), ((2, 300, 8), 1)])

@@ -55,7 +55,7 @@ def backward(plan: Plan, problem: Problem, statistics: View) -> None:
     tiling = tile(plan, problem)
     x, dx = (_classes_before_rows(view) if tiling.in_lanes else view for view in (problem.x, problem.dx))
     # Writing over x finds its lines in the cache already.
-    nontemporal = dx.slot != x.slot and plan.bypasses_cache(dx.nbytes, dx.shape[-1] * dx.itemsize)
+    nontemporal = dx.slot != x.slot and plan.bypasses_cache_by_rows(dx)
     constants = {"fields": problem.fields, "nontemporal": nontemporal}
     if tiling.in_lanes:
         is_aligned = dx.has_vectors(tiling.registers * plan.lanes)

@@ -64,7 +64,7 @@ def _launch_tiles(plan: Plan, problem: Problem, outer: int) -> bool:
         {
             "window": replace(window, axes=axes),
             "quarters": problem.formula.quarters,
-            "nontemporal": plan.bypasses_cache(problem.out.nbytes, piece * problem.out.itemsize),
+            "nontemporal": plan.bypasses_cache_by_rows(problem.out, piece),
         },
         **problem.named,
         tile_shape=tile_shape,

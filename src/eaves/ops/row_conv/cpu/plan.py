@@ -11,7 +11,7 @@ from eaves.ops.row_conv.cpu.update import update as update
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.dtypes import float64
 from eaves.runtime.plan import CpuKernel, Plan, Tasks
-from eaves.runtime.view import View, ceil_div
+from eaves.runtime.view import ALIGNMENT, View, ceil_div
 
 _CHUNKS_PER_TILE = 8
 _LONGEST_DIRECT_CONTEXT = 12
@@ -32,8 +32,10 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
         _launch_by_time(plan, along_time.along_time, problem, accumulate, jobs, out=out)
         return
     has_vectors = problem.width % plan.lanes == 0 and problem.x.strides[2] == out.strides[2] == 1
-    constants = {"is_direct": has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not problem.links}
-    _launch(plan, kernels.filter_rows, problem, accumulate, jobs, constants, out=out)
+    # Unstaged, a vector goes to each of several rows in turn. Non-temporal stores of part of a cache line are slow.
+    splits_lines = _is_nontemporal(plan, out, accumulate) and plan.lanes * out.itemsize < ALIGNMENT
+    is_direct = has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not (problem.links or splits_lines)
+    _launch(plan, kernels.filter_rows, problem, accumulate, jobs, {"is_direct": is_direct}, out=out)
 
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
@@ -187,13 +189,11 @@ def _launch(
     if jobs.column_bytes > LOCAL_BYTES:
         tasks = min(tasks, _MOST_WORKSPACES, problem.scratch_bytes(0.04) // jobs.column_bytes + 2)
         workspace = plan.empty((tasks, jobs.column_bytes // plan.real.itemsize), plan.real)
-    result = more.get("out") or more.get("dx")
-    is_large = result is not None and plan.bypasses_cache(result.nbytes)
     constants = constants | {
         "activation": problem.activation.generic,
         "transposed": tuple(transposed),
         "is_deep": problem.context > RUN,
-        "nontemporal": is_large and result is not None and result.has_vectors(plan.lanes) and not accumulate,
+        "nontemporal": _is_nontemporal(plan, more.get("out") or more.get("dx"), accumulate),
     }
     plan.launch(
         kernel,
@@ -206,6 +206,11 @@ def _launch(
         links=problem.links,
         workspace=workspace,
     )
+
+
+def _is_nontemporal(plan: Plan, result: View | None, accumulate: float) -> bool:
+    is_large = result is not None and plan.bypasses_cache(result.nbytes) and result.has_vectors(plan.lanes)
+    return is_large and not accumulate
 
 
 def _tasks(problem: Problem, count: int, *, is_backward: bool) -> Tasks:

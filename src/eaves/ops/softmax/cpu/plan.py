@@ -36,8 +36,7 @@ def solve(plan: Plan, problem: Problem) -> None:
             "outer": problem.outer,
             "keeps_exponentials": formula.reuses_exponentials and fits_buffer,
             "is_long": width > kernels.RUN * plan.lanes,
-            "nontemporal": nontemporal
-            and plan.bypasses_cache(problem.out.nbytes, problem.out.shape[-1] * problem.out.itemsize),
+            "nontemporal": nontemporal and plan.bypasses_cache_by_rows(problem.out),
         }
         _launch(plan, kernels.rows, problem.rows, problem, constants)
 
