@@ -435,3 +435,9 @@ def test_other_methods_compile_to_one_graph(forward):
     x = images()
     compiled = torch.compile(converted, fullgraph=True, backend="eager")
     assert_equal_in_float64(train_once(compiled, x), train_once(original, x))
+
+
+def test_an_attribute_of_the_instance_hides_the_child_of_its_name():
+    model, x = eaves.nn.convert(block_with(modules)), images()
+    vars(model)["silu"] = torch.zeros_like
+    assert not model(x).any()

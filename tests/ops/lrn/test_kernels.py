@@ -222,12 +222,13 @@ def test_nontemporal_stores_start_anywhere_in_a_vector(backend):
     assert_close(out, reference.lrn(x, 9, 1.0))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "opencl", "cuda"], indirect=True)
 @pytest.mark.parametrize("size", [(0, 1), (14, 0), 15, 16])
 def test_the_longest_small_windows(backend, size):
-    for shape, options in [((2, 50, 333), {}), ((70, 336), LAST)]:
+    for shape, options, on_gpu in [((2, 50, 333), {}, "slide"), ((70, 336), LAST, "tiles")]:
         ran = kernels_of(check(backend, random(shape, float16), size, **options))
-        assert ran == (["axis_pass"] * 3 if size == 16 else ["tiles"] * 2)
+        past_small = ["axis_pass"] * 3 if backend.kernels == "cpu" else [on_gpu] * 2
+        assert ran == (past_small if size == 16 else ["tiles"] * 2)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cuda"], indirect=True)

@@ -55,7 +55,7 @@ INLINE int merging_rows(const Reduction reduction, int size)
     return min((size + FAN_IN - 1) / FAN_IN, reduction.rows);
 }
 
-// Set `partial` to the merge of this row's share of `size` partials. The expression `at_index` gives the one at `index`.
+// Set `partial` to the merge of this row's share of `size` partials. The expression `at_index` is the one at `index`.
 #define MERGE_SHARE(partial, reduction, size, at_index)                                                   \
     {                                                                                                     \
         const int stride = merging_rows(reduction, size);                                                 \

@@ -95,7 +95,8 @@ INLINE Coords coords_of(const Tiling tiling, int step)
     const Index index = tiling.start + step * (Index)tiling.divisors.at[STEP_STRIDE];
     const Index middle = tiling.extents.at[MIDDLE];
     const Division run = divide(tiling, index, SPAN);
-    Coords coords = {HAS_OUTER ? run.quotient : 0, HAS_OUTER ? run.rest : index, (uint)step < (uint)tiling.steps, 0, VEC};
+    Coords coords = {HAS_OUTER ? run.quotient : 0, HAS_OUTER ? run.rest : index,
+                     (uint)step < (uint)tiling.steps, 0, VEC};
     if (PLANES) coords.middle *= VEC;
     if (RAGGED) {
         coords.middle -= (coords.outer * (Index)tiling.extents.at[GROUPS] + tiling.group) * middle & (VEC - 1);

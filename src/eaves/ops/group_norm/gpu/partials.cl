@@ -13,7 +13,8 @@ typedef struct ALIGNED(STORED_FIELDS * sizeof(real)) {
 INLINE Stored to_stored(const Partial partial)
 {
     Stored stored;
-    EACH(field, STORED_FIELDS) stored.fields[field] = field < FIELDS ? field_of(partial, field) : (real)count_of(partial);
+    EACH(field, STORED_FIELDS)
+        stored.fields[field] = field < FIELDS ? field_of(partial, field) : (real)count_of(partial);
     return stored;
 }
 

@@ -1,6 +1,6 @@
 // Forward and backward where each sample is one gapless row of short planes, as in (N, C) and (N, C, 7).
 //
-// A team of TEAM neighbouring threads holds a group in its registers, one vector each, so x is read once. The team takes
+// A team of TEAM neighbouring threads holds a group in its registers, one vector each, so x is read once. It takes
 // the same group of every `parts`th sample. Its threads therefore keep their weights, and their terms of dweight and
 // dbias, in registers too.
 

@@ -63,7 +63,8 @@ KERNEL rows(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOBAL const wei
     const bool is_leader = thread_id() % TEAM == 0;
     Partial partial = {no_sums(), {0, 0, 0, 0}};
     if (is_leader && part.index == 0)
-        partial.entry = entry_of(row, holds_target(row, sizes) ? load(x + row.target * sizes.x_step) : 0, weight, sizes);
+        partial.entry = entry_of(row, holds_target(row, sizes) ? load(x + row.target * sizes.x_step) : 0,
+                                 weight, sizes);
 
     EACH_STEP(start, part) {
         Raw raws[ITEMS];

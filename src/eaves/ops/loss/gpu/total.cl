@@ -1,5 +1,5 @@
-// Sum the blocks' pairs of a loss and a weight, ITEMS for each thread, into one pair for each block. The LAST launch has
-// one block, and writes the reduced loss and its divisor.
+// Sum the blocks' pairs of a loss and a weight, ITEMS for each thread, into one pair for each block. The LAST launch
+// has one block, and writes the reduced loss and its divisor.
 
 KERNEL total(GLOBAL const real *pairs, GLOBAL real *y, GLOBAL real *divisor, i64 count, int is_mean, int saves)
 {

@@ -45,7 +45,8 @@ KERNEL tiles(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOB
     if (BACKWARD) {
         EACH(row, SCALED_ROWS) {
             directs[row] = unpack(dy, raw_dys[row]);
-            split_gradient(formula, xs[UP + row], sums[row], has_row(at, row - SCALED_ABOVE), directs + row, sums + row);
+            split_gradient(formula, xs[UP + row], sums[row], has_row(at, row - SCALED_ABOVE),
+                           directs + row, sums + row);
         }
         sum_windows(sums, ROWS, AFTER, at, shared);
     }

@@ -63,7 +63,8 @@ KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBA
             // As in PyTorch, the first of equal maxima wins, and the last NaN.
             const real value = values.at[lane];
             if (!IS_MAX) result.at[lane] += value;
-            else if ((value > result.at[lane]) | (value != value)) result.at[lane] = value, place[lane] = i * SIZE_W + j;
+            else if ((value > result.at[lane]) | (value != value))
+                result.at[lane] = value, place[lane] = i * SIZE_W + j;
         }
     }
     if (!IS_MAX) EACH_LANE(lane) result.at[lane] *= share_of(h, w, shape);
@@ -104,6 +105,7 @@ KERNEL pool_backward(GLOBAL x_t *RESTRICT whole, GLOBAL const x_t *RESTRICT pool
                 else if (place == row * SIZE_W + column) dx.at[lane] += dy.at[lane];
             }
         }
-        if (is_inside(top + i, left + j, shape)) store_vec(whole + offset_at(point, top + i, left + j, whole_strides), dx);
+        if (is_inside(top + i, left + j, shape))
+            store_vec(whole + offset_at(point, top + i, left + j, whole_strides), dx);
     }
 }

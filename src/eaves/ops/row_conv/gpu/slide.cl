@@ -1,5 +1,5 @@
-// Short filters, with neighbouring threads on neighbouring channels. A thread keeps the TAPS weights of its VEC channels
-// in registers, and reads each row of its tile once.
+// Short filters, with neighbouring threads on neighbouring channels. A thread keeps the TAPS weights of its VEC
+// channels in registers, and reads each row of its tile once.
 
 #include "strips.cl"
 

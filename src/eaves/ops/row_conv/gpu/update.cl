@@ -1,5 +1,5 @@
 // A decoding step: filters the new rows of each sample after those in its slot of the state, and shifts them in.
-// Neighbouring threads take neighbouring channels. A thread alone touches its channel of a slot, so that is safe in place.
+// Neighbouring threads take neighbouring channels. Only one touches a channel of a slot, so that is safe in place.
 
 #include "../../common/activations.cl"
 #include "pointers.cl"

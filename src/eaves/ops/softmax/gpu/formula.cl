@@ -4,7 +4,7 @@
 // Each formula reduces a row to a Summary, and then maps the row's elements with it.
 #include "../../common/exp_sum.cl"
 
-// A row that is too long to stay on the chip is cut into parts and read twice: to summarise each part, and to finish it.
+// A row too long to stay on the chip is cut into parts and read twice: to summarise each part, and to finish it.
 enum { WHOLE, SUMMARISE, FINISH };
 
 #define EACH_ITEM(item) EACH(item, ITEMS)
