@@ -47,7 +47,8 @@ def convolve(
     registers = (
         (102 if accumulate or dy or dstate else 72 if 0 < plan.target.arch < 90 else 64) * plan.real.itemsize // 4
     )
-    registers += 16 * (_step(problem) > 17)
+    if _step(problem) > 17:
+        registers += 56 if plan.target.arch == 70 else 16  # A V100 needs more for the longest step.
     plan.launch(
         SPANS,
         _grid(plan, problem, ceil_div(len(rows), tile_rows), registers),
