@@ -159,13 +159,11 @@ def _launch_by_time(
     plan: Plan, kernel: CpuKernel, problem: Problem, accumulate: float, jobs: _Jobs, **more: View | None
 ) -> None:
     views, result = {"x": problem.x, "state": problem.state, **more}, more.get("out") or more.get("dx")
-    # Non-temporal stores lose where lines begin and end inside a cache line.
-    is_aligned = result is not None and result.permute((0, 2, 1)).has_vectors(plan.lanes)
-    is_large = result is not None and plan.bypasses_cache(result.nbytes, jobs.chunk * result.itemsize)
+    nontemporal = _is_nontemporal(plan, result and result.permute((0, 2, 1)), accumulate, jobs.chunk)
     plan.launch(
         kernel,
         _tasks(problem, jobs.tiles * ceil_div(problem.width, jobs.job_width), is_backward="dy" in more),
-        {"activation": problem.activation.generic, "nontemporal": is_aligned and is_large and not accumulate},
+        {"activation": problem.activation.generic, "nontemporal": nontemporal},
         **{name: view.permute((0, 2, 1)) if view and view.ndim == 3 else view for name, view in views.items()},
         **_arguments(problem, accumulate, jobs),
         weight=problem.weight,
@@ -208,9 +206,11 @@ def _launch(
     )
 
 
-def _is_nontemporal(plan: Plan, result: View | None, accumulate: float) -> bool:
-    is_large = result is not None and plan.bypasses_cache(result.nbytes) and result.has_vectors(plan.lanes)
-    return is_large and not accumulate
+def _is_nontemporal(plan: Plan, result: View | None, accumulate: float, run: int | None = None) -> bool:
+    """Such stores lose where lines begin and end inside a cache line, or are written in short runs of elements."""
+    if result is None or accumulate or not result.has_vectors(plan.lanes):
+        return False
+    return plan.bypasses_cache_by_rows(result, run) if run else plan.bypasses_cache(result.nbytes)
 
 
 def _tasks(problem: Problem, count: int, *, is_backward: bool) -> Tasks:
