@@ -52,6 +52,7 @@ MEDIUM = {
     "across-medium": ((2, 245, 19), float32, (20, 6), {}, "slide"),
     "across-first-axis": ((45, 301), bfloat16, (0, 16), {"channel_axis": 0}, "slide"),
     "within-medium": ((1, 2, 21, 37), float16, 10, WITHIN, "slide"),
+    "within-longest-in-several-tiles": ((1, 1, 33, 301), float32, 31, WITHIN, "slide"),
     "within-medium-channels-last": ((2, 90, 70, 8), float32, (9, 1), WITHIN | LAST, "slide"),
     "across-medium-channels-last": ((131, 40), float32, 31, LAST, "tiles"),
 }

@@ -126,7 +126,10 @@ def test_threads_take_the_channels_of_transposed_sequences(backend, shape, bound
 @GPUS
 @pytest.mark.parametrize(("shape", "context", "lookback"), [((11, 181, 32), 32, 31), ((300, 50, 24), 1, 0)])
 def test_transposed_squares_at_the_extremes(backend, shape, context, lookback):
-    assert check(backend, case(shape, context, lookback, layout=transposed)) == SLIDE
+    arguments = case(shape, context, lookback, layout=transposed)
+    # With a gap after each row, the samples are not gapless.
+    arguments["x"] = arguments["x"][:, :-1]
+    assert check(backend, arguments) == SLIDE
 
 
 @pytest.mark.sanitize
@@ -304,7 +307,7 @@ def test_outputs_that_go_round_the_cache(backend, layout):
 
 def test_small_device(small_device):
     assert check(small_device, case((2, 600, 40), 4, 2, full=True, layout=transposed)) == ALONG_TIME
-    assert check(small_device, case((2, 500, 3), 31, 2, layout=transposed)) == SPANS
+    assert check(small_device, case((1000, 3), 31, 2, layout=transposed, starts=offsets(500, 500))) == SPANS
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "opencl"])

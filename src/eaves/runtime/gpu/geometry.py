@@ -12,6 +12,8 @@ VECTOR_WIDTHS = (8, 4, 2, 1)
 
 _RESERVED_SHARED_BYTES = 1024
 """The CUDA driver keeps this much of a multiprocessor's shared memory for each block."""
+_STATIC_SHARED_BYTES = 47 << 10
+"""CUDA allows 48 KB of static shared memory on every card, and OpenCL takes a little of it."""
 
 
 def kernel_beside(module_file: str, name: str) -> GpuKernel:
@@ -40,6 +42,11 @@ def resident_blocks(target: Target, threads: int, *, registers: int = 1, shared_
 def shared_per_block(target: Target, blocks: int = 1) -> int:
     """The most bytes of shared memory, static and dynamic, that leave room for `blocks` blocks on a multiprocessor."""
     return min(target.shared_bytes, (target.sm_shared_bytes // blocks - _RESERVED_SHARED_BYTES) // 256 * 256)
+
+
+def static_shared_bytes(target: Target) -> int:
+    """The most that the arrays which a kernel declares as `SHARED` may take."""
+    return min(shared_per_block(target), _STATIC_SHARED_BYTES)
 
 
 def most_lanes(views: Iterable[View]) -> int:

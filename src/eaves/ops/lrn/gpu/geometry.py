@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eaves.ops.lrn.problem import ANY_BETA, Problem
-from eaves.runtime.gpu.geometry import WARP, most_lanes, resident_blocks, shared_per_block, widest_vector
+from eaves.runtime.gpu.geometry import WARP, most_lanes, resident_blocks, static_shared_bytes, widest_vector
 from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import ceil_div
@@ -17,12 +17,12 @@ _VALUES = 16
 """How many float32 results a thread makes, as a rule."""
 _SLIDING_REGISTERS = 30
 """A sliding thread needs these for its addresses and bounds."""
+_SHORTEST_REGROUPED = 10
+"""Under a shorter window, regrouping saves no more than its barriers cost."""
 _MOST_STEPS = 1 << 20
 """A sliding thread counts its rows in 32 bits."""
 _MOST_BLOCKS = 16
 """More blocks on a multiprocessor than this gain nothing, and only cap the registers."""
-_STATIC_SHARED_BYTES = 47 << 10
-"""CUDA allows 48 KB of static shared memory on every card, and OpenCL takes a little of it."""
 
 
 class Strip(NamedTuple):
@@ -37,6 +37,8 @@ class Strip(NamedTuple):
     """What a thread needs so as not to spill."""
     slides: bool = False
     """Whether the thread goes on to further rows, as in slide.cl."""
+    regroups: bool = False
+    """Whether each `rows` neighbours along the window's other axis swap their values, as in window_sums.cl."""
 
 
 class Halo(NamedTuple):
@@ -44,6 +46,8 @@ class Halo(NamedTuple):
 
     before: int = 0
     after: int = 0
+    grain: int = 1
+    """All the threads along the axis come to a multiple of this."""
 
 
 class TileAxis(NamedTuple):
@@ -106,21 +110,26 @@ def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     window, words, is_backward = problem.window, plan.real.itemsize // 4, problem.is_backward
     # A thread keeps this many values in the queues of slide.cl, and needs this many more for each row of a step.
     kept, new = (7 * window.size // 2 - 3, 5) if is_backward else (3 * window.size // 2 - 1, 3)
-    most = next(vec for vec in (4, 2, 1) if vec == 1 or vec * kept * words <= 64)
+    has_planes = len(window.axes) > 1
+    regroups = has_planes and window.size >= _SHORTEST_REGROUPED
+    most = 1 if regroups else next(vec for vec in (4, 2, 1) if vec == 1 or vec * kept * words <= 64)
     vec = widest_vector(problem.views, min(most, most_lanes([problem.x, problem.out])))
-    rows = max((4 if is_backward and len(window.axes) > 1 else 8) // vec, 2)
-    registers = min((kept + new * rows) * vec * words + _SLIDING_REGISTERS, 255)
-    # On channels-last planes, a block needs whole sectors of channels at each of its pixels.
-    has_narrow_pixels = len(window.axes) > 1 and problem.x.ndim - 1 not in window.axes and vec * problem.x.itemsize < 8
-    threads = 4 * BLOCK_THREADS if has_narrow_pixels else BLOCK_THREADS if len(window.axes) > 1 else BLOCK_THREADS // 2
+    rows = max((4 if is_backward and has_planes and not regroups else 8) // vec, 2)
+    registers = min((kept + new * rows) * vec * words + _SLIDING_REGISTERS + regroups * window.size // 2, 255)
+    is_channels_last = has_planes and problem.x.ndim - 1 not in window.axes
+    if is_channels_last and vec * problem.x.itemsize < 8:
+        # A block needs whole sectors of channels at each of its pixels, and in backward twice the halo.
+        threads = BLOCK_THREADS * (4 if is_backward or regroups else 2)
+    else:
+        has_long_rows = has_planes and problem.shape[-1] > BLOCK_THREADS // 2
+        threads = BLOCK_THREADS if is_channels_last or has_long_rows else BLOCK_THREADS // 2
     threads = min(threads, _resident_threads(plan.target, registers), plan.target.max_threads)
-    return Strip(
-        axis, vec, rows, min(threads, _shared_reals(plan) // (rows * vec * WARP) * WARP), registers, slides=True
-    )
+    threads = min(threads, (_shared_reals(plan) // (rows * vec * WARP) - regroups) * WARP)
+    return Strip(axis, vec, rows, threads, registers, slides=True, regroups=regroups)
 
 
 def _shared_reals(plan: Plan) -> int:
-    return min(shared_per_block(plan.target), _STATIC_SHARED_BYTES) // plan.real.itemsize
+    return static_shared_bytes(plan.target) // plan.real.itemsize
 
 
 def _registers(problem: Problem, vec: int, rows: int, halo: int, exchanges: int) -> int:
@@ -152,8 +161,9 @@ def tile_axes(problem: Problem, strip: Strip, target: Target) -> list[TileAxis] 
     per_thread = [1] * (problem.x.ndim - 1) + [strip.vec]
     per_thread[strip.axis] = strip.rows
     before, after = (window.size - 1,) * 2 if problem.is_backward else (window.before, window.after)
+    grain, exchanged = strip.rows if strip.regroups else 1, {*window.axes} - {strip.axis}
     halos = [
-        Halo(ceil_div(before, count), ceil_div(after, count)) if axis in window.axes and axis != strip.axis else Halo()
+        Halo(ceil_div(before, count), ceil_div(after, count), grain) if axis in exchanged else Halo()
         for axis, count in enumerate(per_thread)
     ]
     extents = list(map(ceil_div, problem.shape, per_thread))
@@ -197,10 +207,11 @@ def _best_tile(extents: Sequence[int], halos: Sequence[Halo], threads: int, thre
 
 def _cover(extent: int, halo: Halo, most_threads: int) -> TileAxis | None:
     """The fewest tiles of equal size along one axis. A single tile needs no halo."""
+    most_threads, spare = most_threads // halo.grain * halo.grain, halo.before + halo.after
     if extent <= most_threads:
-        return TileAxis(1, extent, extent)
-    if most_threads <= sum(halo):
+        return TileAxis(1, ceil_div(extent, halo.grain) * halo.grain, extent)
+    if most_threads <= spare:
         return None
-    tiles = ceil_div(extent, most_threads - sum(halo))
+    tiles = ceil_div(extent, most_threads - spare)
     step = ceil_div(extent, tiles)
-    return TileAxis(tiles, step + sum(halo), step, halo.before)
+    return TileAxis(tiles, ceil_div(step + spare, halo.grain) * halo.grain, step, halo.before)

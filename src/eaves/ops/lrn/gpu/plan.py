@@ -50,6 +50,7 @@ def launch_fused(plan: Plan, problem: Problem) -> bool:
             "STRIP_AXIS": strip.axis,
             "ROWS": strip.rows,
             "VEC": strip.vec,
+            "DISTANCE": math.prod(block_shape[max(problem.window.axes) + 1 :]) if strip.regroups else 0,
         },
         **with_strides(problem.named),
         **problem.formula.scalars,

@@ -2,8 +2,9 @@
 //
 // A thread sums along its strip by itself. Along the window's other axes, threads exchange sums through shared memory.
 
-// Where a thread's value lies in shared memory, counted from the thread's own index.
-#define SLOT(row, lane) (((row) * VEC + (lane)) * BLOCK_SIZE)
+// Where a thread's value lies in shared memory, counted from the thread's own index. For `sum_regrouped`, the rows
+// begin on different banks.
+#define SLOT(row, lane) (((row) * VEC + (lane)) * BLOCK_SIZE + (row) * (DISTANCE % 32))
 
 // The sum of SIZE terms. It is split at a multiple of SIZE, so that neighbouring windows share most of their additions.
 INLINE real window_sum(const real *terms, const int first)
@@ -67,13 +68,39 @@ INLINE void sum_over_threads(Vec *rows, const int count, const int before, const
     }
 }
 
+// The same for a long window, which would take SIZE loads and additions for each value. Each ROWS neighbours therefore
+// regroup: one takes all their places in the first row, the next those in the second, and so on. Neighbours lie
+// DISTANCE threads apart. That is 0 in a kernel that does not regroup.
+INLINE void sum_regrouped(Vec *rows, const int before, int thread, int threads, LOCAL real *shared)
+{
+    const int own_row = thread % ROWS, first = thread - own_row;
+    LOCAL real *places = shared + (SLOT(own_row, 0) - own_row * DISTANCE);
+    // Each slot was last read by its own thread, so no barrier is needed first.
+    EACH(row, ROWS) EACH_LANE(lane) shared[SLOT(row, lane)] = rows[row].at[lane];
+    sync_block();
+    EACH_LANE(lane) {
+        real line[ROWS + SIZE - 1];
+        EACH(i, ROWS + SIZE - 1)
+            line[i] = plus_neighbour(-0.0f, threads ? places + SLOT(0, lane) : shared, (i - before) * DISTANCE,
+                                     (uint)(first + i - before) < threads);
+        EACH(i, ROWS) rows[i].at[lane] = window_sum(line, i);
+    }
+    sync_block();
+    // A spare thread writes to its own slots.
+    EACH(i, ROWS) EACH_LANE(lane) (threads ? places + i * DISTANCE : shared)[SLOT(0, lane)] = rows[i].at[lane];
+    sync_block();
+    EACH(row, ROWS) EACH_LANE(lane) rows[row].at[lane] = shared[SLOT(row, lane)];
+}
+
 // Sum the first `count` rows along the window's axes other than the strip's.
 INLINE void sum_across(Vec *rows, const int count, const int before, const Coordinates at, LOCAL real *shared)
 {
     int distance = 1;
     // The loop is unrolled on every device: PoCL 7 miscompiles these barriers if they stay in a loop.
     _Pragma("unroll") for (int axis = AXES - 1; axis >= 0; axis--) {
-        if (EXCHANGES >> axis & 1)
+        if (EXCHANGES >> axis & 1 && DISTANCE)
+            sum_regrouped(rows, before, at.thread[axis], at.block_shape[axis], shared + thread_id());
+        else if (EXCHANGES >> axis & 1)
             sum_over_threads(rows, count, before, axis == AXES - 1, at.thread[axis], at.block_shape[axis], distance,
                              shared + thread_id());
         distance *= at.block_shape[axis];

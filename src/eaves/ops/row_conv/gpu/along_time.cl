@@ -44,6 +44,7 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
                 fetch_window(xs[item], LOOKBACK, LOOKAHEAD, signal, segment, start + item * SPAN);
                 if (LINKED) fetch_window(packed_links[item], 0, 0, linking, segment, start + item * SPAN);
             }
+            prefetch_round(signal, segment, start);
             EACH(item, ITEMS) {
                 const int t = start + item * SPAN;
                 if (t >= segment.rows) break;
@@ -97,6 +98,7 @@ KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *REST
                 fetch_window(xs[item], TAPS - 1, TAPS - 1, signal, segment, start + item * SPAN);
                 if (LINKED) fetch_window(packed_links[item], 0, TAPS - 1, linking, segment, start + item * SPAN);
             }
+            prefetch_round(gradient, segment, start), prefetch_round(signal, segment, start);
             EACH(item, ITEMS) {
                 const int t = start + item * SPAN;
                 if (t >= segment.rows) break;

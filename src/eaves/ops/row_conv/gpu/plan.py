@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from eaves.ops.row_conv.gpu import along_time, columns, spans
+from eaves.ops.row_conv.gpu import along_time, columns, gapless, spans
 from eaves.ops.row_conv.gpu.arguments import grid_of, sequence_arguments, strided
 from eaves.ops.row_conv.gpu.update import update as update
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Sequences, Targets, runs_along_time
@@ -25,6 +25,8 @@ _REDUCING_THREADS = 256
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    if not accumulate and (geometry := gapless.geometry(plan, problem, [out])):
+        return gapless.forward(plan, problem, geometry, out)
     by_time, rows = _goes_by_time(plan, problem, is_backward=False), range(problem.sequences.rows)
     problem = _prepared(plan, problem, by_time)
     result = _coalesced(plan, problem, out, by_time, is_read=accumulate != 0)
@@ -49,7 +51,9 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
     results = targets._replace(
         dx=targets.dx and _coalesced(plan, problem, targets.dx, by_time, is_read=accumulate != 0)
     )
-    if by_time and _transposes(plan, problem, is_backward=True):
+    if not accumulate and (geometry := gapless.geometry(plan, problem, [dy, results.dx], results)):
+        partials = gapless.backward(plan, problem, geometry, dy, results)
+    elif by_time and _transposes(plan, problem, is_backward=True):
         rows = range(problem.sequences.rows)
         partials = columns.slide_backward(plan, problem, dy, results, rows, accumulate=accumulate, is_transposed=True)
     elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster_backward(problem, dy, results.dx):

@@ -54,6 +54,13 @@ INLINE void fetch_window(Raw *raws, const int before, const int after, const Poi
     }
 }
 
+// Starts to bring the team's next round into L2. Neighbouring threads share a cache line, so they take different items.
+INLINE void prefetch_round(const Pointer pointer, const Segment segment, int start)
+{
+    const int t = start + (ITEMS + thread_id() % ITEMS) * SPAN;
+    if (t >= 0 && t < segment.live) prefetch_to_l2(along(pointer, t).address);
+}
+
 // Times outside the sequence become zeros.
 INLINE void unpack_window(real *window, const int before, const int after, const int type, const Raw *raws,
                           const Segment segment, int t)
