@@ -40,6 +40,26 @@ def test_backward_can_write_over_x(backend, shape):
     assert len(backward) == 1
 
 
+@pytest.mark.parametrize("backend", ["opencl", "cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("classes", "dtype", "formula", "team"),
+    [pytest.param(150, bfloat16, "smoothed", 2, marks=pytest.mark.sanitize), (255, float32, "entropy", 8)],
+)
+def test_teams_share_the_longer_short_rows(backend, classes, dtype, formula, team):
+    forward, backward = check_loss(backend, random((131, classes), dtype, 3), -1, **FORMULAS[formula])
+    assert [launch.constants["TEAM"] for launch in forward if launch.kernel == "short_rows"] == [team]
+    assert kernels_of(backward) == ["short_rows_backward"]
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cuda"], indirect=True)
+@pytest.mark.parametrize("classes", [2, 7])
+def test_a_vector_is_read_if_any_of_its_short_rows_counts(backend, classes):
+    x, rows = random((997, classes), bfloat16, 3), np.arange(997)
+    target = np.where(rows % 13 == 0, rows % classes, -100)
+    x[target < 0] = np.nan
+    check_loss(backend, x, -1, target, reduction="none")
+
+
 @pytest.mark.parametrize("formula", ["mean", "capped", "entropy"])
 @pytest.mark.parametrize("axis", [1, 0], ids=["rows", "columns"])
 def test_few_long_rows_are_cut_into_parts(backend, axis, formula):

@@ -65,7 +65,7 @@ def test_gpu_launches_fit_the_device_and_cover_the_data(target):
         assert grid.threads <= target.max_threads
         assert grid.blocks < 2**31
         if launch.kernel.startswith("short_rows"):
-            rows = grid.threads * constants["ROUNDS"]
+            rows = grid.threads // constants["TEAM"] * constants["ROUNDS"]
             assert rows * sizes.classes * launch.arguments["x"].itemsize <= target.shared_bytes // 2
             assert grid.blocks * rows >= sizes.rows
         elif launch.kernel.startswith(("rows", "columns")):

@@ -24,7 +24,9 @@ _MOST_STEPS = 64
 """A thread merges at most this many chunks one after another, so that their roundings cannot add up."""
 _BACKWARD_STEPS = 4
 """Backward has no sums to merge, so its parts need only be long enough to hide the reading of a row's statistics."""
-_SHORT_ROW_BYTES = 128
+_SHORT_ROW_BYTES = 1024
+_FORWARD_SHARE_BYTES, _BACKWARD_SHARE_BYTES = 160, 96
+"""A thread takes at most so much of a short row."""
 _COLUMN_ITEMS = 8
 _TOTAL_ITEMS = 16
 _SMALL_CAP = 32
@@ -133,11 +135,14 @@ def _tile_rows(problem: Problem, vec: int, target: Target) -> Tiling:
 
 def _tile_short_rows(problem: Problem, vec: int, target: Target) -> Tiling:
     row_bytes = problem.classes * problem.x.itemsize
-    rounds = min(max(64 // row_bytes, 1), 4)
+    team = next_power_of_two(ceil_div(row_bytes, _FORWARD_SHARE_BYTES if problem.dx is None else _BACKWARD_SHARE_BYTES))
+    # The logits are asked for only once the targets have come, so a thread needs enough of them in flight.
+    rounds = 2 if row_bytes <= 64 else 1
     # The tile takes at most half of the shared memory.
-    threads = min(_BLOCK // 2, target.max_threads, next_power_of_two(target.shared_bytes + 1) // 4 // _SHORT_ROW_BYTES)
-    constants = {"VEC": vec, "CLASSES": problem.classes, "ROUNDS": rounds}
-    return Tiling("short_rows", Grid(ceil_div(problem.rows, threads * rounds), threads), constants)
+    room = target.shared_bytes // 2 // _FORWARD_SHARE_BYTES
+    threads = min(_BLOCK // 2, target.max_threads, next_power_of_two(room + 1) // 2)
+    constants = {"VEC": vec, "CLASSES": problem.classes, "ROUNDS": rounds, "TEAM": team}
+    return Tiling("short_rows", Grid(ceil_div(problem.rows, threads // team * rounds), threads), constants)
 
 
 def _tile_columns(problem: Problem, target: Target) -> Tiling:
