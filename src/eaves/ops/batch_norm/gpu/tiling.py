@@ -33,6 +33,7 @@ _MOST_SOURCES = 40
 # Shared memory mostly caches x and dy between the passes. Loads in flight need what it leaves of the L1 cache, so each
 # kind of block takes only this share of a multiprocessor's.
 _COOPERATIVE_SHARE = 195 / 228
+_LONE_SHARE = 96 / 228
 _CLUSTER_SHARE = 64 / 228
 _BLOCK_SHARE = 40 / 228
 
@@ -213,6 +214,10 @@ def for_both_passes(vectors: Vectors, target: Target, *, needs_order: bool = Fal
     single = _tiled(vectors, Phase.BOTH, target)
     if vectors.columns_per_channel == 1 and not needs_order:
         suits_block = single.tile_bytes <= _BLOCK_BYTES and single.steps <= _MOST_STEPS
+        if vectors.problem.has_planes and 2 < single.steps <= _FEW_STEPS and single.tiles <= target.units:
+            # Each block has a multiprocessor to itself, and more threads wait for memory fewer times.
+            lone = _tiled(vectors, Phase.BOTH, target, 2 * BLOCK_THREADS)
+            return replace(lone, most_blocks=1, most_shared_bytes=_shared(_LONE_SHARE, target))
         if single.steps <= _FEW_STEPS or (suits_block and single.tiles >= target.units):
             return replace(single, most_shared_bytes=_shared(_BLOCK_SHARE, target))
         cluster = min(next_power_of_two(ceil_div(single.tile_bytes, _BLOCK_BYTES)), target.max_cluster)

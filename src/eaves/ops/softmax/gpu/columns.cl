@@ -1,8 +1,6 @@
 // Softmax over a strided axis. Each lane of a vector belongs to a row of its own. ACROSS neighbouring threads take
 // neighbouring vectors, and DOWN such sets of threads share the rows' length: each thread holds ITEMS vectors. Longer
 // rows are cut into parts, as in rows.cl.
-//
-// Only `across` threads of a set have rows. Where that many vectors lie side by side, a block reads one stretch.
 #include "formula.cl"
 
 #define DOWN (BLOCK_SIZE / ACROSS)
@@ -31,7 +29,7 @@ INLINE void merge_cluster(Vec *maxima, Vec *totals, int part, real scale, LOCAL 
 
 KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBAL Summary *summaries,
                Dims outer_shape, Dims x_outer, Dims dy_outer, Dims out_outer, i64 x_step, i64 dy_step, i64 out_step,
-               i64 rows, i64 width, int parts, int across, real empty_scale, real scale, real out_scale,
+               i64 rows, i64 width, int parts, real empty_scale, real scale, real out_scale,
                real accumulate)
 {
     SHARED real scratch[DOWN > 1 ? BLOCK_SIZE * VEC : 1];
@@ -43,8 +41,8 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
     const uint tiles = PHASE == WHOLE ? 0 : (uint)block_count() / parts;
     const i64 part = PHASE == WHOLE ? block % CLUSTER : block / tiles;
     const i64 tile = PHASE == WHOLE ? block / CLUSTER : block - part * tiles;
-    const i64 row = (tile * across + thread_id() % ACROSS) * VEC, start = part * DOWN * ITEMS + thread_id() / ACROSS;
-    const int held = row < rows && thread_id() % ACROSS < across ? clamp_i64(width - start, 0, DOWN * ITEMS) : 0;
+    const i64 row = (tile * ACROSS + thread_id() % ACROSS) * VEC, start = part * DOWN * ITEMS + thread_id() / ACROSS;
+    const int held = row < rows ? clamp_i64(width - start, 0, DOWN * ITEMS) : 0;
 
     const Dims coordinates = unravel(row, outer_shape, OUTER);
     x += offset_of(coordinates, x_outer, OUTER) + start * x_step;

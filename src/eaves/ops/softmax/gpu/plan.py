@@ -13,6 +13,7 @@ from eaves.runtime.copy import gapless
 from eaves.runtime.gpu.geometry import (
     VECTOR_BYTES,
     VECTOR_WIDTHS,
+    WARP,
     are_in_step,
     kernel_beside,
     most_lanes,
@@ -33,7 +34,7 @@ _SHORT_ROW = 64
 # one of them can load while its neighbours compute.
 _LONG_ROWS = ((256, 8), (256, 16), (512, 16))
 _MOST_ACROSS = 64
-_ITEMS = {16: 10, 8: 16, 4: 32, 2: 16}
+_ITEMS = {16: 10, 8: 16, 4: 32, 2: 24}
 """The most vectors that a thread holds of its columns, by their bytes."""
 
 
@@ -181,14 +182,16 @@ def tile_columns(width: int, neighbours: int, vec: int, itemsize: int, inputs: i
             team, registers = block // narrow, 64 if inputs == 1 and itemsize == 4 else 80
         else:
             team, cluster, registers = min(team, block // wide), 1, 80 if inputs == 1 else 128
+    if _takes_all(neighbours, vector_bytes) and neighbours < threads // team:
+        # The threads of a set are then just as many as the vectors, so that a block reads one stretch of memory.
+        across = threads // team // neighbours * neighbours
+        team = threads // across
+        threads = team * across
     items = _bucket(min(ceil_div(width, team * cluster), most_items), (2, 3, 4, 6, 8, 10, 16, 24, 32))
-    return Tiling(
-        team,
-        items,
-        threads,
-        cluster,
-        resident_blocks(target, threads, registers=64 if vector_bytes == 2 else registers),
-    )
+    if vector_bytes == 2:
+        registers = 64 if inputs == 1 else 80
+    min_blocks = resident_blocks(target, ceil_div(threads, WARP) * WARP, registers=registers)
+    return Tiling(team, items, threads, cluster, min_blocks)
 
 
 def _takes_all(neighbours: int, vector_bytes: int) -> bool:
@@ -202,22 +205,14 @@ def _columns(plan: Plan, problem: Problem, target: Target) -> _Kernel:
     vec = widest_vector(transposed)
     neighbours, itemsize = transposed[0].shape[-1] // vec, max(view.itemsize for view in transposed)
     tiling = tile_columns(problem.width, neighbours, vec, itemsize, len(transposed) - 1, target)
-    parts, threads_across = (
-        ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster),
-        tiling.threads // tiling.team,
-    )
-    across = threads_across
-    if _takes_all(neighbours, vec * itemsize) and neighbours < across:
-        across -= across % neighbours
+    parts, across = ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster), tiling.threads // tiling.team
     blocks = ceil_div(problem.rows, across * vec) * parts * tiling.cluster
-    constants = _formula(problem) | {"VEC": vec, "ACROSS": threads_across, "ITEMS": tiling.items, "OUTER": outer}
+    constants = _formula(problem) | {"VEC": vec, "ACROSS": across, "ITEMS": tiling.items, "OUTER": outer}
     arguments = _arguments(problem) | {f"{name}_step": view.strides[-1] for name, view in _named(problem).items()}
 
     def launch(phase: int, summaries: View | None) -> None:
         grid = Grid(blocks, tiling.threads, tiling.cluster, tiling.min_blocks, dependent_launch=phase == FINISH)
-        plan.launch(
-            COLUMNS, grid, constants | {"PHASE": phase}, **arguments, summaries=summaries, parts=parts, across=across
-        )
+        plan.launch(COLUMNS, grid, constants | {"PHASE": phase}, **arguments, summaries=summaries, parts=parts)
 
     return _Kernel(launch, parts, 1)
 
