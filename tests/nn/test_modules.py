@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from nn.support import WIDTH, assert_equal_in_float64, compare, images, on_each_device, scramble, train_once
+from nn.support import WIDTH, assert_equal_in_float64, compare, images, needs_gpu, on_each_device, scramble, train_once
 from torch import nn
 from torch.nn import functional as F
 
@@ -102,6 +102,17 @@ def test_batch_norm_changed_after_it_was_built(name, value):
         setattr(module, name, value)
     for training in (True, False):
         compare(*(module.train(training) for module in pair))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("samples", "is_ours"), [(4, False), (400, True)])
+def test_a_converted_norm_leaves_a_tiny_cuda_batch_to_pytorch(samples, is_ours):
+    theirs, ours = nn.BatchNorm1d(16, device="cuda"), eaves.nn.convert(nn.BatchNorm1d(16, device="cuda"))
+    x = torch.randn(samples, 16, 8, device="cuda", requires_grad=True)
+    with eaves.explain() as launches:
+        torch.testing.assert_close(ours(x), theirs(x))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert bool(launches) == is_ours
 
 
 def test_batch_norm_of_an_empty_batch():

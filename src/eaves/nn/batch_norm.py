@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional
 
 from eaves.distributed import normalization
 from eaves.nn import other_tools
-from eaves.nn.inputs import is_channels_last, is_ordinary
+from eaves.nn.inputs import REPLACED, is_channels_last, is_ordinary
 from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands, Options
 from eaves.ops.batch_norm.pytorch import autograd, fork
@@ -16,6 +17,9 @@ from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import is_recording
+
+_FEW_ELEMENTS = 1 << 14
+"""On a GPU, the kernels for so few take less time than the host does to call them."""
 
 
 class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
@@ -38,6 +42,8 @@ class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
         """
         x = input if x is None else x
         if is_ordinary(x):
+            if x.is_cuda and residual is activation is lengths is None and _is_cheaper_in_pytorch(self, x):
+                return _train_in_pytorch(self, x)
             return normalize(self, prepare(self, x), residual, activation, lengths)
         if isinstance(x, fx.Proxy):
             return self._trace(x, residual=residual, activation=activation, lengths=lengths)
@@ -115,6 +121,21 @@ def _arguments(
     if not (type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 0 <= eps <= 1):
         momentum, eps = api.checked_momentum(momentum or 0.0, training, mean), checked_eps(eps)
     return (x, None, residual, lengths, weight, bias, mean, var, count, momentum, eps), options
+
+
+def _is_cheaper_in_pytorch(module: Any, x: Tensor) -> bool:
+    """Whether a converted module trains on a tiny input. PyTorch's backward then wins, since it runs no Python."""
+    if not (module.training and x.requires_grad and REPLACED in module.__dict__) or torch.compiler.is_compiling():
+        return False
+    return x.numel() <= _FEW_ELEMENTS and module.track_running_stats and module.momentum and not _synchronizes(module)
+
+
+def _train_in_pytorch(module: Any, x: Tensor) -> Tensor:
+    compat.check_dimensions(module, x)
+    weight, bias, mean, var, count = compat.batch_norm_state(module)
+    if count is not None:
+        count.add_(1)
+    return functional.batch_norm(x, mean, var, weight, bias, True, module.momentum, module.eps)
 
 
 def _traced(x: Tensor, state: Any, settings: Any, **given: Any) -> Tensor:

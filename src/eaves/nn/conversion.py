@@ -12,8 +12,9 @@ from eaves.nn.fusion.adapters import adapter_for
 from eaves.nn.fusion.adapters.ultralytics import warn_of_trainer
 from eaves.nn.fusion.blocks import fuse, unfuse
 from eaves.nn.fusion.classes import original_class
-from eaves.nn.fusion.deferral import METHODS, SKIPPED
+from eaves.nn.fusion.deferral import SKIPPED
 from eaves.nn.fusion.eligibility import ClassTest, class_tests
+from eaves.nn.fusion.methods import METHODS
 from eaves.nn.fusion.operations import LAYERS, Role
 from eaves.nn.report import LEFT_ALONE, check_model, obstacle_of, summary
 from eaves.runtime.pytorch import compat

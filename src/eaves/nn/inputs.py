@@ -4,6 +4,9 @@ import torch
 
 from eaves.runtime.pytorch.routing import ORDINARY
 
+REPLACED = "_eaves_replaced"
+"""The attribute that tells a module that `convert` replaced from one that the user built."""
+
 
 def is_ordinary(x: torch.Tensor) -> bool:
     """Sparse and nested tensors, tensor subclasses and the values of tracers bring their own implementations."""

@@ -8,7 +8,7 @@ from torch import nn
 from eaves.nn.fusion.adapters import adapter_for
 from eaves.nn.fusion.adapters.base import Adapter
 from eaves.nn.fusion.blocks import caller_of, holders_of_norms, why_not_rewritten
-from eaves.nn.fusion.deferral import METHODS
+from eaves.nn.fusion.methods import METHODS
 from eaves.nn.fusion.prediction import NOTHING_FOLLOWS, Outcome, predict
 
 LEFT_ALONE = "_eaves_left_alone"

@@ -20,6 +20,8 @@ FLOATS = frozenset({float16, bfloat16, float32, float64})
 FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS)}
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+"""NumPy works `dtype.name` out anew each time, which planning would feel."""
 
 
 def compute_type(*dtypes: DType) -> DType:

@@ -127,7 +127,7 @@ def _placed(launch: Launch, placements: dict[int, _Placement]) -> Launch:
     for name, view in arguments.items():
         if isinstance(view, View):
             placement = placements[view.slot]
-            arguments[name] = replace(view, slot=placement.slot, offset=view.offset + placement.offset)
+            arguments[name] = view if placement == (view.slot, 0) else view.moved(placement.slot, placement.offset)
     return replace(launch, arguments=arguments)
 
 

@@ -71,7 +71,12 @@ class View:
         )
 
     def with_axes(self, shape: Iterable[int], strides: Iterable[int]) -> View:
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        # Planning makes dozens of views, and `replace` takes several times as long.
+        return View(self.slot, self.dtype, tuple(shape), tuple(strides), self.offset, self.base_misalignment)
+
+    def moved(self, slot: int, offset: int) -> View:
+        """The same layout in that slot, so many bytes further on."""
+        return View(slot, self.dtype, self.shape, self.strides, self.offset + offset, self.base_misalignment)
 
     def permute(self, axes: Sequence[int]) -> View:
         return self.with_axes((self.shape[a] for a in axes), (self.strides[a] for a in axes))
@@ -79,7 +84,7 @@ class View:
     def narrow(self, axis: int, start: int, length: int) -> View:
         shape = list(self.shape)
         shape[axis] = length
-        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.itemsize)
+        return self.with_axes(shape, self.strides).moved(self.slot, start * self.strides[axis] * self.itemsize)
 
     def select(self, axis: int, index: int) -> View:
         return self.narrow(axis, index, 1).permute([a for a in range(self.ndim) if a != axis % self.ndim])

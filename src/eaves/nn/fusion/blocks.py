@@ -10,8 +10,8 @@ from torch import fx, nn
 
 from eaves.nn.fusion.adapters import is_norm
 from eaves.nn.fusion.classes import members_for, original_class, recipe_of
-from eaves.nn.fusion.deferral import METHODS
 from eaves.nn.fusion.eligibility import REWRITE, rewritten_method
+from eaves.nn.fusion.methods import METHODS
 from eaves.nn.fusion.prediction import Methods, predict
 from eaves.nn.fusion.source import Unfusable
 

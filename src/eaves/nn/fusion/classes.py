@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from eaves.nn.fusion.deferral import METHODS, Deferral, Method
+from eaves.nn.fusion.deferral import Deferral
+from eaves.nn.fusion.methods import METHODS, Method
 from eaves.nn.fusion.source import Unfusable
 from eaves.runtime.pytorch.codegen import define
 

@@ -22,13 +22,12 @@ from torch.nn import functional
 from eaves.nn import group_norm
 from eaves.nn.fusion import neighbours, operations
 from eaves.nn.fusion.forks import Fork, Parts
+from eaves.nn.fusion.methods import METHODS, Method, find_method
 from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Step
 from eaves.ops.common.activations import IDENTITY, RELU
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import KERNELS, route
 
-METHODS = "_eaves_methods"
-"""The attribute in which a derived class lists its `Method`s by name."""
 SKIPPED = "_eaves_skipped"
 """The attribute of a module that must always be called as it is."""
 
@@ -40,23 +39,6 @@ _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ITERATE_SEQUENTIAL = nn.Sequential.__iter__
 _INERT = (type(None), int, float, str, nn.Module, *_CONTAINERS)
 """Testing, comparing or indexing these computes nothing from a tensor."""
-
-
-class Method:
-    """A method of `owner`, and the form of it that takes a `Deferral` after `self` and may return a `Deferred`."""
-
-    entry: Any = None
-    """What the derived class has in the method's place."""
-
-    def __init__(self, owner: Any, name: str, deferring: Callable[..., Any], first: str | None, tree: Any = None):
-        self.owner, self.name, self.original, self.deferring = owner, name, getattr(owner, name), deferring
-        self.first = first
-        """The name of the first parameter, if that may be passed a `Deferred`."""
-        self.tree = tree
-        """The definition of `deferring`, unless it was written by hand."""
-
-    def is_current(self) -> bool:
-        return getattr(self.owner, self.name) is self.original
 
 
 class Deferred:
@@ -452,13 +434,6 @@ class Deferral:
             return False
         written = [buffer.untyped_storage() for buffer in pending.module.buffers()] if pending.module.training else []
         return not any(_overlap(tensor.untyped_storage(), storage) for tensor in read for storage in written)
-
-
-def find_method(methods: dict[str, Method], bound: MethodType) -> Method | None:
-    for method in methods.values():
-        if bound.__func__ is method.original or (bound.__func__ is method.entry and method.is_current()):
-            return method
-    return None
 
 
 def is_standard_container(container: Any, view: str | None) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from eaves.nn.fusion.classes import Recipe
-from eaves.nn.fusion.deferral import Method
+from eaves.nn.fusion.methods import Method
 from eaves.nn.fusion.rewriting import rewrite
 from eaves.nn.fusion.source import Unfusable, compile_like, nested_codes, parse
 

@@ -11,9 +11,10 @@ from typing import Any
 from torch import nn
 
 from eaves.nn.fusion import interpreter
-from eaves.nn.fusion.deferral import METHODS, SKIPPED, Deferral, Deferred, Method, find_method, is_standard_container
+from eaves.nn.fusion.deferral import SKIPPED, Deferral, Deferred, is_standard_container
 from eaves.nn.fusion.forks import Parts
 from eaves.nn.fusion.interpreter import UNKNOWN, Interpreter, compute
+from eaves.nn.fusion.methods import METHODS, Method, find_method
 from eaves.nn.fusion.operations import LAYERS, Norm, Role
 
 Methods = dict[str, Method]

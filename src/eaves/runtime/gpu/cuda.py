@@ -25,6 +25,9 @@ _REFUSALS = (Status.COOPERATIVE_LAUNCH_TOO_LARGE, Status.INVALID_CLUSTER_SIZE, S
 _WITHOUT_BARRIERS = {"exclusive": False}
 _WITHOUT_BARRIERS_OR_CLUSTERS = {"exclusive": False, "max_cluster": 1}
 
+# Each cooperative launch asks, and `os.environ` takes as long as the launch to miss a name.
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+
 
 @cache
 def why_unusable(index: int) -> str | None:
@@ -41,7 +44,7 @@ def allows_grid_barriers() -> bool:
     """Beside NCCL, blocks that wait for each other would hold up its kernels, and could deadlock with them."""
     distributed = sys.modules.get("torch.distributed")
     has_ranks = getattr(distributed, "is_initialized", bool)() and distributed and distributed.get_world_size() > 1
-    return not has_ranks and os.environ.get("EAVES_COOPERATIVE") != "0"
+    return not has_ranks and _getenv(b"EAVES_COOPERATIVE") != b"0"
 
 
 def compiled_arch(arch: int) -> int:

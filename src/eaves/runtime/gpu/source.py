@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from eaves.runtime.dtypes import float64
+from eaves.runtime.dtypes import NAMES, float64
 from eaves.runtime.plan import GpuKernel, Grid, Launch, Target
 from eaves.runtime.view import View
 
@@ -78,7 +78,7 @@ class Variant:
         declared = parameters(kernel)
         assert {parameter.name for parameter in declared} == set(launch.arguments), f"arguments of {kernel.name}"
         tensors = [(p.type, launch.arguments[p.name]) for p in declared if p.is_pointer and p.type.endswith("_t")]
-        given = {(name, _ELEMENTS[view.dtype.name]) for name, view in tensors if isinstance(view, View)}
+        given = {(name, _ELEMENTS[NAMES[view.dtype]]) for name, view in tensors if isinstance(view, View)}
         assert len(given) == len(dict(given)), f"views that share a type in {kernel.name} differ in dtype"
         constants = {
             "VEC": 1,
@@ -89,7 +89,7 @@ class Variant:
             "SHARED_BYTES": grid.shared_bytes if launch.backend == "opencl" else 0,
             "REAL_IS_DOUBLE": launch.real == float64,
         }
-        types = {name: _ELEMENTS[launch.real.name] for name, _ in tensors} | dict(given)
+        types = {name: _ELEMENTS[NAMES[launch.real]] for name, _ in tensors} | dict(given)
         macros = {name: value if isinstance(value, str) else int(value) for name, value in constants.items()}
         return Variant(kernel, tuple(macros.items()), tuple(types.items()))
 

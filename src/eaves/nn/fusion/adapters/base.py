@@ -9,9 +9,7 @@ from torch import nn
 
 from eaves.nn.fusion.classes import Recipe, original_class, recipe_of
 from eaves.nn.fusion.source import Unfusable
-
-REPLACED = "_eaves_replaced"
-"""The attribute that tells a module that `convert` replaced from one that the user built."""
+from eaves.nn.inputs import REPLACED
 
 
 class Adapter(ABC):

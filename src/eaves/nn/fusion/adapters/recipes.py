@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from eaves.nn import batch_norm, group_norm
 from eaves.nn.fusion.classes import Recipe
-from eaves.nn.fusion.deferral import Deferral, Method
+from eaves.nn.fusion.deferral import Deferral
+from eaves.nn.fusion.methods import Method
 from eaves.nn.fusion.operations import BATCH_NORM, GROUP_NORM, Norm
 from eaves.nn.fusion.source import Unfusable, nested_codes
 from eaves.nn.inputs import is_ordinary

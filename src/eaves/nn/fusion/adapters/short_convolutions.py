@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from eaves.compat.causal_conv1d import causal_conv1d_update, convolve
 from eaves.nn.fusion.adapters.base import Override
 from eaves.nn.fusion.classes import Recipe, original_class
-from eaves.nn.fusion.deferral import Deferral, Method
+from eaves.nn.fusion.deferral import Deferral
 from eaves.nn.fusion.eligibility import reachable_methods
+from eaves.nn.fusion.methods import Method
 from eaves.nn.fusion.source import Unfusable, nested_codes
 from eaves.nn.inputs import is_ordinary
 from eaves.runtime.pytorch.routing import is_recording

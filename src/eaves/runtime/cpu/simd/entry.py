@@ -23,6 +23,7 @@ from eaves.runtime.cpu.simd.value import (
     minimum,
     real,
 )
+from eaves.runtime.dtypes import NAMES
 from eaves.runtime.plan import Argument, GpuKernel, Launch, Scalar
 from eaves.runtime.view import View
 
@@ -33,7 +34,7 @@ NEXT_TASK, TASK_COUNT, CHUNK, WORK, MAILBOXES, HELPERS, HEADER_WORDS = range(7)
 def form_of(argument: Argument) -> Hashable:
     """What the compiled code knows of an argument."""
     if isinstance(argument, View):
-        return argument.dtype.name, argument.ndim, _has_unit_stride(argument)
+        return NAMES[argument.dtype], argument.ndim, _has_unit_stride(argument)
     if isinstance(argument, tuple):
         return getattr(argument, "_fields", None), *map(form_of, argument)
     return "float" if isinstance(argument, Scalar) else type(argument).__name__
