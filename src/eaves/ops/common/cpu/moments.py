@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from eaves.runtime.cpu.simd import Value, Var, fma, maximum, real, shuffle, where
+from eaves.runtime.cpu.simd import Value, Var, across, fma, maximum, real, where
 from eaves.runtime.dtypes import float64
 
 
@@ -37,11 +38,11 @@ class Moments(NamedTuple):
 
     def across_lanes(self) -> Moments:
         """The moments of all the lanes together, as scalars."""
-        moments, width = self, self.sum.count or 1
-        while width := width // 2:
-            low, high = (Moments(*(shuffle(field, range(at, at + width)) for field in moments)) for at in (0, width))
-            moments = low.merged(high)
-        return Moments(*(field[0] for field in moments))
+        total, base = partial(across, Value.__add__), self.pivot[0]
+        size = total(self.size)
+        pivot = wide(real(base + total(fma(self.size, self.pivot - base, self.sum)) / maximum(size, 1.0)))
+        moved = self.about(pivot)
+        return Moments(total(moved.sum), total(moved.squares), pivot, size)
 
     def mean_and_variance(self, size: Value) -> tuple[Value, Value]:
         """The variance is the biased one. `size` may be a scalar where all lanes have the same."""

@@ -24,9 +24,11 @@ from eaves.runtime.cpu.simd import (
     where,
 )
 from eaves.runtime.dtypes import int32
+from eaves.runtime.view import ALIGNMENT
 
 _RUN = 32
 """About how many vectors are added up in the compute type, and about one pivot."""
+_LONGEST_SUM = 128
 _SHORT_PLANE_BYTES = 512
 
 
@@ -54,8 +56,8 @@ class Part:
     def write(self, line: Lines, coefficients: Coefficients, phase: Phase) -> None:
         x = self.lines.x
         ahead = where(x.shape[2] * x.dtype.itemsize < _SHORT_PLANE_BYTES, 2, 1) * x.strides[1]
-        for span in line.spans():
-            if phase == Phase.BOTH:
+        for span in line.spans(unroll=2):
+            if phase == Phase.BOTH and span.unroll_index * lanes() * x.dtype.itemsize % ALIGNMENT == 0:
                 # This pass finds its own values in the cache, so memory is free to bring the next member's.
                 line.prefetch(span.start + ahead, results=not line.formula.nontemporal)
             line.write(span, coefficients)
@@ -67,14 +69,19 @@ def _short_runs(lines: Iterable[Lines]) -> Iterator[Lines]:
             yield line.line(start=start, stop=minimum(start + _RUN * lanes(), line.x.shape[0]))
 
 
+def _total(terms: list[Var]) -> Value:
+    first, second, third, fourth = terms
+    return (first + second) + (third + fourth)
+
+
 def moments_of(lines: Iterable[Lines]) -> Moments:
     """Each lane keeps moments of its own until the end."""
     total = Moments(*(Var(wide(splat(0.0))) for _ in Moments._fields))
-    pivot, seen, pending = Var(splat(0.0)), Var(splat(0.0)), Var(0)
-    sums, squares = ([Var(splat(0.0)) for _ in range(2)] for _ in range(2))
+    pivot, seen, pending, due = Var(splat(0.0)), Var(splat(0.0)), Var(0), Var(_RUN * lanes() // 2)
+    sums, squares = ([Var(splat(0.0)) for _ in range(4)] for _ in range(2))
 
     def flush() -> None:
-        assign(total, total.extended(sums[0] + sums[1], squares[0] + squares[1], pivot, seen))
+        assign(total, total.extended(_total(sums), _total(squares), pivot, seen))
         pivot.set(total.pivot)
         for partial in (*sums, *squares, seen, pending):
             partial.set(0)
@@ -82,14 +89,16 @@ def moments_of(lines: Iterable[Lines]) -> Moments:
     for run in _short_runs(lines):
         length = run.x.shape[0]
         pivot.set(where(real(total.size) + seen == 0, run.x[Span.within(0, length)], pivot))
-        for span in run.spans(unroll=2):
+        for span in run.spans(unroll=4):
             gap = span.where(run.x[span] - pivot)
             sums[span.unroll_index] += gap
             squares[span.unroll_index].set(fma(gap, gap, squares[span.unroll_index]))
         seen += real((length.astype(int32) + (lanes() - 1) - iota()) >> lanes().bit_length() - 1)
         pending += length
-        with when(pending >= _RUN * lanes() // 2):
+        with when(pending >= due):
             flush()
+            # The next sums wait for this pivot. As it comes from more values, it can serve more of them.
+            due.set(minimum(2 * due, _LONGEST_SUM * lanes()))
     flush()
     return total.across_lanes()
 
@@ -97,8 +106,8 @@ def moments_of(lines: Iterable[Lines]) -> Moments:
 def gradient_sums_of(lines: Iterable[Lines], coefficients: Coefficients) -> GradientSums:
     totals = GradientSums(*(Var(wide(splat(0.0))) for _ in GradientSums._fields))
     for run in _short_runs(lines):
-        recent = GradientSums(Var(splat(0.0)), Var(splat(0.0)))
-        for span in run.spans():
-            run.add_gradient(recent, span, coefficients)
-        assign(totals, totals.merged(recent))
+        even, odd = recent = [GradientSums(Var(splat(0.0)), Var(splat(0.0))) for _ in range(2)]
+        for span in run.spans(unroll=2):
+            run.add_gradient(recent[span.unroll_index], span, coefficients)
+        assign(totals, totals.merged(even.merged(odd)))
     return GradientSums(*(across(Value.__add__, total) for total in totals))
