@@ -1,6 +1,7 @@
 """The layers under each of PyTorch's tools, against the same layers called eagerly."""
 
 import copy
+import logging
 import sys
 
 import pytest
@@ -138,6 +139,16 @@ def test_converted_network_under_inductor(device):
     # Probing for vector instructions and precompiling their headers would take most of a minute.
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
         assert_same_step(torch.compile(converted, fullgraph=True), original, x)
+
+
+def test_inductor_does_not_describe_our_operators(caplog, monkeypatch):
+    """Up to PyTorch 2.11, that takes exponential time in the depth of a network's skip connections."""
+    monkeypatch.setattr(logging.getLogger("torch._inductor"), "propagate", True)
+    x = torch.randn(4, 8)
+    options = {"force_disable_caches": True, "cpp.vec_isa_ok": False}
+    with caplog.at_level(logging.INFO, "torch._inductor.graph"), torch._inductor.config.patch(options):
+        torch.testing.assert_close(torch.compile(eaves.softmax, fullgraph=True)(x), x.softmax(-1))
+    assert not [message for message in caplog.messages if "implicit fallback" in message]
 
 
 def test_compiled_network_stays_fused_and_notices_a_swapped_child():

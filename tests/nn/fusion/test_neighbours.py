@@ -14,9 +14,12 @@ from nn.support import (
     train_once,
 )
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
 
 import eaves.nn
+from eaves.bench.models.networks import ResidualBlock
 
 
 @pytest.mark.parametrize(
@@ -141,3 +144,18 @@ def test_small_tensors_and_a_cpu_keep_the_operations_of_pytorch():
     assert_equal_in_float64(converted(x), original(x))
     assert [name for name in graph_nodes(converted(x)) if "Eaves" in name] == ["EavesBatchNormBackward"]
     assert [row.name for row in eaves.nn.summary(converted)] == ["1"]
+
+
+def test_a_compiled_sum_with_the_gradient_of_a_mean_stays_channels_last(as_if_large):
+    orders = []
+
+    def note_orders(graph, _):
+        sums = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
+        orders.extend(node.meta["val"].stride(1) for node in sums)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=note_orders)
+    model = nn.Sequential(ResidualBlock(32), nn.AdaptiveAvgPool2d(1)).to(as_if_large, memory_format=torch.channels_last)
+    x = torch.randn(2, 5, 5, 32, device=as_if_large).movedim(-1, 1).requires_grad_()
+    torch.compile(eaves.nn.convert(model.bfloat16()), backend=backend, fullgraph=True)(x.bfloat16()).sum().backward()
+    assert orders == [1]

@@ -248,3 +248,15 @@ def test_a_frozen_layer_keeps_no_more_than_a_mask(torch_backend, activation):
     assert sum(tensor.nbytes for tensor in kept) == parameters[0].nbytes + bool(activation) * x.numel() // 8
     y.backward(torch_backend.put(np.ascontiguousarray(case.dy)))
     case.compare({"y": torch_backend.get(y.detach()), "dx": torch_backend.get(x.grad)})
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_frozen_layer_keeps_its_memory_order_under_a_broadcast_gradient(torch_backend, compiles):
+    def layer(x):
+        return eaves.batch_norm(x, x.new_zeros(8), x.new_full((8,), 3.0), training=False, eps=1.0)
+
+    x = torch.randn(2, 5, 5, 8, device=torch_backend.device).movedim(-1, 1).requires_grad_()
+    traced = torch.compile(lambda x: layer(x).sum(), backend="aot_eager", fullgraph=True)
+    (dx,) = torch.autograd.grad(traced(x) if compiles else layer(x).sum(), x)
+    assert dx.stride() == x.stride()
+    assert (dx == 0.5).all()

@@ -376,11 +376,13 @@ class Deferral:
         # The compiler adds all the slices of a gradient in one pass by itself.
         if not (joins_channels and tensors and torch.is_grad_enabled()) or torch.compiler.is_compiling():
             return torch.cat(tensors, *args, **kwargs)
-        if set(map(type, tensors)) != {Tensor} or not neighbours.has_kernels(tensors[0]):
+        if set(map(type, tensors)) != {Tensor}:
             return torch.cat(tensors, *args, **kwargs)
         last, parts = self._concatenation, Parts(tensors)
         if last is not None and last.fork and last.parts and (count := last.parts.shared_with(parts)):
             tensors, self._concatenation = [self._operand(last), *tensors[count:]], None
+        elif not neighbours.has_kernels(tensors[0]):
+            return torch.cat(tensors, *args, **kwargs)
         result = Deferred(torch.cat(tensors, *args, **kwargs))
         result.parts = parts
         return result

@@ -159,4 +159,6 @@ class _PlaneMeans(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         batch, channels, height, width = ctx.shape
-        return (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape), None
+        dx = (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape)
+        # In a half type, the compiler makes a sum with the view contiguous. It fuses this copy into that sum.
+        return dx.contiguous(memory_format=torch.channels_last) if torch.compiler.is_compiling() else dx, None

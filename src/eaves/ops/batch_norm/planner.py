@@ -78,6 +78,11 @@ def keeps_addends(activation: Activation) -> bool:
     return activation.keeps is Keeps.INPUT
 
 
+def gradient_strides(given: Shape, in_forward: Shape) -> Shape:
+    """Those whose memory order dx has. A broadcast dy may stand in for x, and has no order to pass on."""
+    return in_forward if any(stride == 0 for stride in given) else given
+
+
 def is_int8(array: Any) -> bool:
     return array is not None and str(getattr(array, "dtype", None)) in ("int8", "torch.int8")
 
@@ -202,7 +207,8 @@ def backward(
         checks.shape(name, view, shape)
         checks.dtype(name, view, x.dtype)
     wants_x, weight_form, bias_form, wants_residual = wanted
-    dx, dresidual = (plan.empty_like(x) if wants else None for wants in (wants_x, wants_residual))
+    like = x.with_axes(shape, gradient_strides(x.strides, strides))
+    dx, dresidual = (plan.empty_like(like) if wants else None for wants in (wants_x, wants_residual))
     dweight, dbias = (new_gradient(plan, form, layout.channels) for form in (weight_form, bias_form))
     message = plan.empty((1, 2, layout.channels), plan.real) if summarises else None
     results = dx, dweight, dbias, dresidual, message

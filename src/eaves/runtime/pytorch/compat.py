@@ -4,6 +4,7 @@ A stand-in gives the same results more slowly. Where PyTorch has no public way t
 answer, which sends calls through the dispatcher or to the decomposition.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -65,6 +66,14 @@ def constant_under_compile(function: Any) -> Any:
     """As `torch.compiler.assume_constant_result`, which takes over a second to import the compiler."""
     function._dynamo_marked_constant = True
     return function
+
+
+def announce_to_inductor(name: str) -> None:
+    """Tell Inductor, if it is loaded, that it must call this operator as it is.
+
+    Otherwise it logs the first call, and PyTorch 2.11 words that with all that went before: in exponential time.
+    """
+    getattr(sys.modules.get("torch._inductor.lowering"), "FALLBACK_ALLOW_LIST", set()).add(name)
 
 
 # Tensors.

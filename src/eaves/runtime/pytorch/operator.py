@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch import gradient as gradients
 from eaves.runtime.pytorch.fast_path import CallCache, FastPath, Kernels, Wrapper
 from eaves.runtime.pytorch.gradient import Gradient
@@ -44,13 +45,12 @@ class Operator(FastPath):
             as_given=as_given,
             check_values=check_values,
         )
-        self._decomposition, self._dispatched = decomposition, CallCache()
+        self._fake, self._decomposition, self._dispatched = fake, decomposition, CallCache()
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, self._below_dispatcher, key)
         self.overload = getattr(torch.ops.eaves, name).default
-        bind = self.signature.bind
-        torch.library.register_fake(self.overload, lambda *arguments: fake(bind(arguments)), lib=_LIBRARY)
+        torch.library.register_fake(self.overload, self._traced, lib=_LIBRARY)
         if gradient is not None:
             gradients.register(self.overload, self.signature, gradient, _LIBRARY)
 
@@ -59,6 +59,10 @@ class Operator(FastPath):
         if route(*tensors) == DISPATCHER and (self._recorder is not None or not is_recording(tensors)):
             return self.overload(*call)
         return self._decomposition(call)
+
+    def _traced(self, *arguments: Any) -> Any:
+        compat.announce_to_inductor(self.overload.name())
+        return self._fake(self.signature.bind(arguments))
 
     def _below_dispatcher(self, *arguments: Any) -> Any:
         call, count = self.signature.bind(arguments), len(self.signature.operands)

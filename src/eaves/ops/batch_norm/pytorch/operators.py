@@ -24,6 +24,7 @@ from eaves.runtime.pytorch.gradient import Backward
 from eaves.runtime.pytorch.operator import Operator
 from eaves.runtime.pytorch.signature import Call
 from eaves.runtime.pytorch.tensors import compute_type, fake_like
+from eaves.runtime.view import strides_like
 
 
 def context_of(x: Tensor, axes: tuple[int, ...], activation: Activation, uses_batch: bool) -> Context:
@@ -112,11 +113,12 @@ def _backward_kernels(call: Call) -> "partial[Any]":
 def _fake_backward(call: Call) -> tuple[Tensor | None, ...]:
     x = call.x
     checks.shape("dy", call.dy, x.shape)
+    strides = strides_like(x.shape, planner.gradient_strides(x.stride(), call.strides))
     return (
-        fake_like(x) if call.wants_x else None,
+        x.new_empty_strided(x.shape, strides) if call.wants_x else None,
         None if call.dweight_shape is None else x.new_empty(call.dweight_shape, dtype=call.dweight_dtype),
         None if call.dbias_shape is None else x.new_empty(call.dbias_shape, dtype=call.dbias_dtype),
-        fake_like(x) if call.wants_residual else None,
+        x.new_empty_strided(x.shape, strides) if call.wants_residual else None,
     )
 
 
