@@ -5,8 +5,6 @@ import pytest
 from backends import FLOATS, LAYOUTS, bfloat16, float16, float32, kernels_of, random
 from loss_cases import FORMULAS, check_loss, targets_for
 
-from eaves.runtime.cpu.machine import machine
-
 # Each has the logits, their axis of classes, and the kernel that reads them on a GPU and on the CPU.
 SHAPES = {
     "rows": (lambda dtype: random((9, 1024), dtype, 3), -1, "rows", "rows"),
@@ -26,8 +24,6 @@ def test_each_kernel_computes_each_formula(backend, shape, formula):
     make, axis, on_gpu, on_cpu = SHAPES[shape]
     dtype = FLOATS[(list(SHAPES).index(shape) + list(FORMULAS).index(formula)) % len(FLOATS)]
     forward, backward = check_loss(backend, make(dtype), axis, **FORMULAS[formula])
-    if shape == "short rows" and dtype.itemsize == 8 and machine().vector_bytes == 16:
-        on_cpu = "rows"  # Two such vectors do not hold a row.
     assert first_passes(forward) == [on_cpu if backend.kernels == "cpu" else on_gpu]
     assert kernels_of(backward) == [f"{on_gpu}_backward"] or (backend.kernels == "cpu" and len(backward) == 1)
 

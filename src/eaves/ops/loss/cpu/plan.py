@@ -15,6 +15,7 @@ _ENOUGH_TASKS = 64
 _SHORTEST_TASK = 8192
 """Few rows are cut into parts so that the threads can share them, but into none of fewer elements than this."""
 _TILE_VECTORS = 8
+_LONGEST_GATHERED = 32
 
 _ARITHMETIC = 3
 """An exponential takes about as long as moving this many times its bytes."""
@@ -80,7 +81,8 @@ def tile(plan: Plan, problem: Problem) -> Tiling:
     inner, classes, most = problem.target.shape[-1], problem.classes, plan.target.vector_registers // 8
     # Short rows are gathered into lanes, since folding a vector costs more than such a row does. Backward folds
     # nothing, and would have to scatter too.
-    is_short = classes <= (2 * plan.lanes if problem.dx is None else plan.lanes // 2) and inner >= plan.lanes
+    longest = min(4 * plan.lanes, _LONGEST_GATHERED) if problem.dx is None else plan.lanes // 2
+    is_short = classes <= longest and inner >= plan.lanes
     if problem.is_columns or is_short:
         registers = most if problem.x.strides[-2] == 1 and inner >= _TILE_VECTORS * most * plan.lanes else 1
         tiling = Tiling(True, registers, _TILE_VECTORS * registers * plan.lanes)
