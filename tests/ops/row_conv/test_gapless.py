@@ -67,14 +67,14 @@ def test_an_infinity_stays_in_its_windows(backend):
 
 
 def test_long_sums_of_like_terms_stay_accurate(backend):
-    x = transposed(np.full((8000, 26, 64), 0.1, float32))
+    x = transposed(np.full((16_000, 26, 64), 0.1, float32))
     x, dy = backend.put(x), backend.put(np.ones_like(x))
     with eaves.explain() as launches:
         dweight = eaves.row_conv_backward(dy, x, np.ones((12, 64), float32), lookback=1).dweight
     sums, _ = launches
     assert sums.kernel == "gapless_backward"
     assert sums.arguments["sizes"].tile_samples > sums.constants["SUMMED_SAMPLES"]
-    total = 8000 * (26 - abs(np.arange(12)[:, None] - 1)) * np.full(64, float(float32.type(0.1)))
+    total = 16_000 * (26 - abs(np.arange(12)[:, None] - 1)) * np.full(64, float(float32.type(0.1)))
     assert_close(backend.get(dweight), Expected(total, total))
 
 

@@ -21,40 +21,51 @@ INLINE i64 slot_of(GLOBAL const slots_t *slots, i64 sample, const Sizes sizes)
 #ifdef LENGTH
 // One new row, and a state of a few rows that is no ring. A thread takes its channel of ITEMS samples, and holds their
 // states in registers. Those come as vectors of VEC rows, where a channel's rows lie side by side.
-KERNEL update_one_row(GLOBAL const x_t *RESTRICT x, GLOBAL state_t *RESTRICT state, GLOBAL const weight_t *weight,
-                      GLOBAL const bias_t *bias, GLOBAL y_t *RESTRICT y, GLOBAL const slots_t *RESTRICT slots,
+KERNEL update_one_row(GLOBAL const x_t *x, GLOBAL state_t *state, GLOBAL const weight_t *weight,
+                      GLOBAL const bias_t *bias, GLOBAL y_t *y, GLOBAL const slots_t *slots,
                       Strides x_strides, Strides state_strides, Strides weight_strides, Strides bias_strides,
                       Strides y_strides, Sizes sizes, real slope)
 {
     const uint group = (uint)block_id() / (uint)sizes.across;
     const i64 first = (i64)group * ITEMS, channel = (block_id() - group * sizes.across) * BLOCK_SIZE + thread_id();
     if (channel >= sizes.width) return;
-    i64 own[ITEMS];
-    Raw held[ITEMS][LENGTH / VEC];
-    real newest[ITEMS], weights[TAPS];
-    EACH(item, ITEMS) own[item] = slot_of(slots, first + item, sizes);
-    EACH(item, ITEMS) if (own[item] >= 0) {
-        EACH(i, LENGTH / VEC) held[item][i] = fetch(element_at(state, own[item], i * VEC, channel));
-        newest[item] = load(element_at(x, first + item, 0, channel));
+    const int count = min_i64(sizes.batch - first, ITEMS);
+    ADVANCE(x, first * x_strides.sequence + channel * x_strides.channel);
+    ADVANCE(y, first * y_strides.sequence + channel * y_strides.channel);
+    ADVANCE(state, (SLOTTED ? 0 : first) * state_strides.sequence + channel * state_strides.channel);
+
+    const Raw zeros = {{0}};
+    GLOBAL state_t *own[ITEMS];
+    bool has_slot[ITEMS];
+    EACH(item, ITEMS) {
+        const i64 slot = SLOTTED ? slot_of(slots, first + item, sizes) : item;
+        own[item] = state + slot * state_strides.sequence, has_slot[item] = SLOTTED ? slot >= 0 : item < count;
     }
+    Raw held[ITEMS][LENGTH / VEC];
+    x_t newest[ITEMS];
+    EACH(item, ITEMS) {
+        EACH(i, LENGTH / VEC) held[item][i] = has_slot[item] ? fetch(own[item] + i * VEC * state_strides.row) : zeros;
+        newest[item].bits = has_slot[item] ? x->bits : 0;
+        ADVANCE(x, x_strides.sequence);
+    }
+    real weights[TAPS];
     EACH(tap, TAPS) weights[tap] = load(parameter_at(weight, tap, channel));
     const real initial = bias ? load(parameter_at(bias, 0, channel)) : 0;
 
-    EACH(item, ITEMS) if (first + item < sizes.batch) {
-        real result = 0;
-        if (own[item] >= 0) {
-            real rows[LENGTH + 1], z = initial;
-            EACH(i, LENGTH) rows[i] = unpack(state, held[item][i / VEC]).at[i % VEC];
-            rows[LENGTH] = newest[item];
-            EACH(tap, TAPS) z = fma(weights[tap], rows[LENGTH + 1 - TAPS + tap], z);
-            result = activate(z, slope);
-            EACH(i, LENGTH / VEC) {
-                Vec shifted;
-                EACH_LANE(lane) shifted.at[lane] = rows[i * VEC + lane + 1];
-                store_vec(element_at(state, own[item], i * VEC, channel), shifted);
-            }
+    EACH(item, ITEMS) {
+        real rows[LENGTH + 1], z = initial;
+        EACH(i, LENGTH) rows[i] = unpack(state, held[item][i / VEC]).at[i % VEC];
+        rows[LENGTH] = load(newest + item);
+        EACH(tap, TAPS) z = fma(weights[tap], rows[LENGTH + 1 - TAPS + tap], z);
+        EACH(i, LENGTH / VEC) {
+            Vec shifted;
+            EACH_LANE(lane) shifted.at[lane] = rows[i * VEC + lane + 1];
+            const Raw packed = pack(state, shifted);
+            if (has_slot[item]) put(own[item] + i * VEC * state_strides.row, packed);
         }
-        store(element_at(y, first + item, 0, channel), result);
+        const real result = has_slot[item] ? activate(z, slope) : 0;
+        if (item < count) store(y, result);
+        ADVANCE(y, y_strides.sequence);
     }
 }
 #endif

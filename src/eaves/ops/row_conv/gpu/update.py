@@ -12,7 +12,7 @@ UPDATE = kernel_beside(__file__, "update")
 UPDATE_ONE_ROW = GpuKernel(UPDATE.path, "update_one_row", layer=UPDATE.layer)
 
 _LONGEST_HELD_STATE = 8
-_ITEMS = 4
+_ITEMS = 2
 
 
 class Sizes(NamedTuple):
@@ -44,5 +44,5 @@ def update(plan: Plan, problem: Update) -> None:
     # Several samples keep more loads in flight, once there are enough to fill the device.
     items = _ITEMS if batch * width >= _ITEMS * plan.target.units * plan.target.sm_threads else 1
     vec = widest_vector([problem.state.permute((0, 2, 1))])
-    constants |= {"VEC": vec, "LENGTH": length, "TAPS": context, "ITEMS": items}
+    constants |= {"VEC": vec, "LENGTH": length, "TAPS": context, "ITEMS": items, "SLOTTED": problem.slots is not None}
     plan.launch(UPDATE_ONE_ROW, Grid(ceil_div(batch, items) * across, threads), constants, **arguments)
