@@ -73,7 +73,7 @@ def announce_to_inductor(name: str) -> None:
 
     Otherwise it logs the first call, and PyTorch 2.11 words that with all that went before: in exponential time.
     """
-    getattr(sys.modules.get("torch._inductor.lowering"), "FALLBACK_ALLOW_LIST", set()).add(name)
+    getattr(sys.modules.get("torch._inductor.lowering"), "FALLBACK_ALLOW_LIST", set[str]()).add(name)
 
 
 # Tensors.
