@@ -1,7 +1,7 @@
 """The batch norm modules. They keep no state of their own, so a PyTorch module becomes one by changing its class."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,7 +12,7 @@ from eaves.nn import other_tools
 from eaves.nn.inputs import REPLACED, is_channels_last, is_ordinary
 from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands, Options
-from eaves.ops.batch_norm.pytorch import autograd, fork
+from eaves.ops.batch_norm.pytorch import autograd, fork, pair
 from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch import compat
@@ -88,13 +88,36 @@ def normalize_and_fork(
     module: Any, x: Tensor, residual: Tensor | None, activation: Any, forks_input: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`normalize`, with the twin of its result or of x where backward can take one: see fork.py."""
-    state = _, _, mean, var, _ = compat.batch_norm_state(module)
-    is_usual = module.training and not _synchronizes(module) and (mean is None) == (var is None)
-    if not (is_usual and is_recording((x,))):
+    if not (is_recording((x,)) and (call := _training_call(module, x, residual, activation))):
         return normalize(module, x, residual, activation), None
+    return fork.forward(*call, forks_input)
+
+
+def normalize_pair(
+    module: Any, x: Tensor, activation: Any, earlier: Any, earlier_x: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """`activation(earlier(earlier_x) + module(x))` and its twin, or None if the two must run apart: see pair.py."""
+    first, second = _training_call(module, x, None, activation), _training_call(earlier, earlier_x, None, None)
+    return (
+        pair.forward(*first, *second)
+        if first and second and pair.fits(first.operands, second.operands, activation)
+        else None
+    )
+
+
+class _Call(NamedTuple):
+    operands: Operands
+    options: Options
+
+
+def _training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> _Call | None:
+    """The arguments of a module that trains in the usual way, on one device."""
+    state = _, _, mean, var, _ = compat.batch_norm_state(module)
+    if not module.training or _synchronizes(module) or (mean is None) != (var is None):
+        return None
     settings = True, module.track_running_stats, module.momentum, module.eps
     operands, options = _arguments(x, state, settings, residual, activation)
-    return fork.forward(Operands(*operands), options, forks_input)
+    return _Call(Operands(*operands), options)
 
 
 def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:

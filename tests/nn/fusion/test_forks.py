@@ -73,7 +73,7 @@ def addends_in(step):
 @pytest.mark.parametrize(
     ("build", "addends"),
     [
-        (residual_network, (3, 0)),
+        (residual_network, (2, 0)),  # The projection block's pair of norms adds a third.
         (lambda: nn.Sequential(Inverted(), Inverted(), Inverted()), (2, 0)),
         (pre_activation_network, (0, 2)),
         (Dense, (0, 3)),

@@ -8,7 +8,8 @@ A group norm waits one step longer. If a convolution alone takes its result, tha
 order that the convolution would turn it into. A depthwise `Conv1d` is held back like a norm, for an activation alone.
 
 For large tensors on a GPU, a convolution's bias is held back like a norm too, and a batch norm also waits to see
-whether its result has two consumers. neighbours.py and forks.py have what then runs.
+whether its result has two consumers. neighbours.py and forks.py have what then runs. Such a batch norm may even wait
+behind the next one, in case their results are added.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -57,6 +58,10 @@ class Deferred:
     """Whether a twin of the result would pay, should that have two consumers."""
     source: "Deferred | None" = None
     """What x came from, if the norm is to make a twin of that instead."""
+    earlier: "Deferred | None" = None
+    """The norm before it, if that has not run either."""
+    adds_earlier = False
+    """Whether that one's result is the residual."""
     fork: Fork | None = None
     parts: Parts | None = None
     """What it was joined from, if it is a concatenation."""
@@ -84,7 +89,7 @@ class Deferral:
         if pending is not None:
             self.pending = None
             pending.result = self._normalize(pending, consumer)
-            pending.x = pending.residual = pending.source = None
+            pending.x = pending.residual = pending.source = pending.earlier = None
 
     def value(self, value: Any) -> Any:
         """A real value, with no norm pending."""
@@ -96,7 +101,7 @@ class Deferral:
         """A real value. A norm whose result it is not stays pending."""
         if type(value) is not Deferred:
             return value
-        if value is self.pending:
+        if value.x is not None:
             self.flush()
         value.is_shared = True
         if value.fork is not None:
@@ -107,7 +112,7 @@ class Deferral:
         """`unwrap`, for a step of our own that only reads the tensor, and so may get its twin."""
         if type(value) is not Deferred:
             return value
-        if value is self.pending:
+        if value.x is not None:
             self.flush()
         value.is_shared = True
         return value.result if value.fork is None else value.fork.read(value.result)
@@ -221,17 +226,20 @@ class Deferral:
 
     def defer(self, norm: Norm, module: nn.Module, x: Any) -> Deferred | None:
         """Hold back a call of a norm module. The result is None if the module must take this x itself."""
-        if self.pending is not None:
-            if x is self.pending and x.norm is BIAS:
+        earlier = self.pending
+        if earlier is not None:
+            if x is earlier and x.norm is BIAS:
                 self._cancel_bias(x, norm, module)
-            self.flush()
+            if x is earlier or not _may_pair(earlier, norm):
+                earlier = None
+                self.flush()
         can_fork = norm.run_and_fork is not None and torch.is_grad_enabled()
         forks_input = can_fork and type(x) is Deferred and (x.is_shared or x.parts) and self._is_read_again(x)
         prepared = self._prepare(norm, module, self._operand(x))
         if prepared is None:
             return None
         pending = self.pending = Deferred()
-        pending.norm, pending.module, pending.x = norm, module, prepared
+        pending.norm, pending.module, pending.x, pending.earlier = norm, module, prepared, earlier
         if forks_input and prepared is x.result:
             pending.source = x
         elif can_fork:
@@ -249,7 +257,9 @@ class Deferral:
         if self.pending is not None and x is self.pending:
             self.flush(module)
         x, pending = self._operand(x), self.pending
-        if pending is not None and (pending.norm.is_linear or not self._may_overtake(module, x, pending)):
+        if pending is not None and (
+            pending.norm.is_linear or pending.earlier or not self._may_overtake(module, x, pending)
+        ):
             self.flush()
         is_next = layer.norm is not None and self.pending is None
         return (is_next and self.defer(layer.norm, module, x)) or self._run_linear(module, x)
@@ -315,6 +325,12 @@ class Deferral:
             is_hidden = in_place or not pending.is_shared
         else:
             is_hidden = not pending.is_shared and (is_private or not in_place)
+        if pending.earlier is not None:
+            is_only = other is pending.earlier and is_private and pending.residual is None and not pending.adds_earlier
+            if is_only and is_hidden and self._fits(pending, other.x, left is not pending):
+                pending.adds_earlier = True
+                return pending
+            self._run_earlier(pending)
         residual = other.result if type(other) is Deferred else other
         if type(residual) is int and residual == 0 and not pending.is_shared:
             return pending  # Blocks with optional branches start their sums at 0.
@@ -325,6 +341,14 @@ class Deferral:
             residual, is_private = self._sum_of_residuals(pending.residual, residual), True
         pending.residual, pending.owns_residual = residual, is_private
         return pending
+
+    def _run_earlier(self, pending: Deferred) -> None:
+        """Let the norm that waits behind the pending one run alone after all."""
+        earlier: Any = pending.earlier
+        earlier.result = self._normalize(earlier, None)
+        if pending.adds_earlier:
+            pending.residual, pending.owns_residual = earlier.result, True
+        earlier.x, pending.earlier, pending.adds_earlier = None, None, False
 
     # A dry run replaces the rest, since it touches tensors or classes.
 
@@ -347,7 +371,17 @@ class Deferral:
         return norm.prepare(module, x)
 
     def _normalize(self, pending: Deferred, consumer: nn.Module | None) -> Any:
-        norm, module, x, residual = pending.norm, pending.module, pending.x, pending.residual
+        norm, module, x, earlier = pending.norm, pending.module, pending.x, pending.earlier
+        wants_twin = consumer is not None and pending.is_shared and pending.may_fork
+        if earlier is not None:
+            if pending.adds_earlier and (
+                both := norm.run_pair(module, x, pending.activation, earlier.module, earlier.x)
+            ):
+                y, twin = both
+                earlier.x, pending.fork = None, Fork(twin, is_input=False) if wants_twin else None
+                return y
+            self._run_earlier(pending)
+        residual = pending.residual
         is_lent = residual is not None and not pending.owns_residual
         if is_lent and norm.keeps_residual(pending.activation) and torch.is_grad_enabled():
             residual = residual.clone()  # Backward reads it again, and other code is free to overwrite it.
@@ -355,7 +389,7 @@ class Deferral:
             is_only = consumer is not None and not pending.is_shared
             result = group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x)
             return norm.run(module, x, residual, pending.activation, result)
-        forked = pending.source or (consumer is not None and pending.is_shared and pending.may_fork and pending)
+        forked = pending.source or (wants_twin and pending)
         if not forked:
             return norm.run(module, x, residual, pending.activation)
         y, twin = norm.run_and_fork(module, x, residual, pending.activation, forked is not pending)
@@ -436,6 +470,12 @@ class Deferral:
             return False
         written = [buffer.untyped_storage() for buffer in pending.module.buffers()] if pending.module.training else []
         return not any(_overlap(tensor.untyped_storage(), storage) for tensor in read for storage in written)
+
+
+def _may_pair(earlier: Deferred, norm: Norm) -> bool:
+    """Whether a pending norm should wait behind the next, since it is large and nothing has been fused with it."""
+    is_plain = earlier.residual is None and earlier.earlier is None and earlier.activation.name is None
+    return earlier.may_fork and is_plain and not earlier.is_shared and norm.run_pair is not None
 
 
 def is_standard_container(container: Any, view: str | None) -> bool:

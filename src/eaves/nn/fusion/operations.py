@@ -27,6 +27,8 @@ class Norm(NamedTuple):
     """Whether it is a convolution. That takes no residual, and is a linear layer to a norm before it."""
     run_and_fork: Any = None
     """`run`, if it can also give a twin: see forks.py. It takes whether that is the twin of x."""
+    run_pair: Any = None
+    """Runs it with an earlier norm of its kind as the residual, if that can be: see `batch_norm.normalize_pair`."""
     cancels_bias: Any = None
     """From the module, x and a convolution's bias, to whether the bias can be left out of x."""
 
@@ -42,6 +44,7 @@ BATCH_NORM = Norm(
     batch_norm.prepare,
     batch_norm.normalize,
     run_and_fork=batch_norm.normalize_and_fork,
+    run_pair=batch_norm.normalize_pair,
     cancels_bias=batch_norm.cancels_bias,
 )
 GROUP_NORM = Norm(group_norm.prepare, group_norm.normalize, has_choice=True, cancels_bias=group_norm.cancels_bias)

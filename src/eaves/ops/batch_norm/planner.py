@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eaves.ops.batch_norm.problem import COUNT, STATISTICS, Backward, Forward, Layout, Partials, Problem, time_axis
 from eaves.ops.common.activations import IDENTITY, Activation, Keeps
-from eaves.ops.common.norm import Wanted, new_gradient
+from eaves.ops.common.norm import Form, Wanted, new_gradient
 from eaves.runtime import checks, sequences
 from eaves.runtime.copy import copy, fill, gapless
 from eaves.runtime.dtypes import int8, int64, uint8
@@ -97,7 +97,13 @@ def refuse_single_value(shape: Shape, size: int, channels: int) -> None:
 
 
 def _forward(
-    plan: Plan, operands: Operands, messages: View | None, /, options: Options, saves: bool
+    plan: Plan,
+    operands: Operands,
+    messages: View | None,
+    /,
+    options: Options,
+    saves: bool,
+    second_saved: View | None = None,
 ) -> tuple[View | None, ...]:
     """Returns y and, with `saves`, the statistics and the activation's mask. `messages` stand in for a pass over x."""
     x, out, residual, lengths, weight, bias, running_mean, running_var, batches_tracked, momentum, eps = operands
@@ -128,6 +134,7 @@ def _forward(
         batches_tracked,
         None if is_cumulative else momentum,
         eps,
+        second_saved,
     )
     if layout.channels:
         tensors = {"x": layout.read(x), "out": layout.write(y)}
@@ -187,6 +194,51 @@ def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View
         partials = Partials.in_messages(message.unsqueeze(0), layout.channels)
         plan.back_end(__package__).summarise(plan, Problem({"x": layout.read(x)}, lengths), partials)
     return message
+
+
+@_planned(writes=["out", *_TRACKED], integers=["batches_tracked"])
+def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
+    """Training's statistics, and its update of the running ones, without y. The batch must be the first axis."""
+    message = summarise.planner(plan, operands.x, None, options.axes)
+    assert isinstance(message, View)
+    _, statistics, _ = _forward(
+        plan, operands._replace(x=operands.x.narrow(0, 0, 0)), message.unsqueeze(0), options, True
+    )
+    return statistics
+
+
+@_planned(writes=["out", *_TRACKED], integers=["batches_tracked"])
+def paired_forward(plan: Plan, operands: Operands, second_saved: View, /, options: Options) -> tuple[View | None, ...]:
+    """Training on a GPU, where the residual is the input of a second norm with the statistics that `measure` gave."""
+    return _forward(plan, operands, None, options, True, second_saved)
+
+
+class PairedArrays(NamedTuple):
+    """The arrays of `paired_backward`. Both inputs lie alike."""
+
+    x: Any
+    second_x: Any
+    dy: Any
+    dy_addend: Any
+    statistics: Any
+    second_statistics: Any
+    mask: Any
+
+
+@planned(integers=["mask"])
+def paired_backward(plan: Plan, arrays: PairedArrays, /, context: Context, parameter: Form) -> tuple[View | None, ...]:
+    """On a GPU, dx, dweight and dbias of the first norm and then of the second. All parameters have one form."""
+    layout = _layout(plan, arrays.x, context.strides, context.axes, None)
+    dx, second_dx = plan.empty_like(arrays.x), plan.empty_like(arrays.x)
+    new = partial(new_gradient, plan, parameter, layout.channels)
+    first, second = (Backward(saved, new(), new(), True) for saved in (arrays.statistics, arrays.second_statistics))
+    tensors = {name: layout.read(getattr(arrays, name)) for name in ("x", "second_x", "dy", "dy_addend")}
+    tensors |= {"dx": layout.write(dx), "second_dx": layout.write(second_dx)}
+    plan.back_end(__package__).paired_backward(
+        plan, Problem(tensors, None, context.activation, arrays.mask), first, second
+    )
+    layout.finish()
+    return dx, first.dweight, first.dbias, second_dx, second.dweight, second.dbias
 
 
 @planned(integers=["lengths", "mask"])

@@ -35,6 +35,7 @@ class Extents(NamedTuple):
 class Problem:
     tensors: Mapping[str, View]
     """`x`, and whichever of `residual`, `out`, `dy`, `dx`, `dresidual`, the addends and `mask_bytes` there are.
+    Where backward serves two norms, `second_x` and `second_dx` lie as `x` and `dx` do.
     Each has unit stride along its width, or along `middle` if the width is 1."""
     lengths: View | None = None
     """How much of `middle` is no padding, for each of `outer`."""
@@ -155,6 +156,8 @@ class Forward:
     momentum: Scalar | float | None = 0.0
     """None is 1 / `batches_tracked`, once this batch is counted."""
     eps: Scalar | float = 0.0
+    second_saved: View | None = None
+    """On a GPU, the statistics of a second norm. The residual is then that one's input."""
 
 
 @dataclass(frozen=True)

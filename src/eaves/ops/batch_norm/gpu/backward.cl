@@ -3,6 +3,9 @@
 // PHASE says which passes a launch runs, and tiling.cl how its threads divide the tensors.
 //
 // Where y or x has a second consumer, that one's gradient is the `addend`. With ADDS_TO_DY, the first pass stores dz.
+//
+// With PAIRED, y came from the sum of two norms, so both have the same dz. Neighbouring blocks take the same part of
+// each, and the one that comes later finds the gradients in L2.
 
 #include "tiling.cl"
 
@@ -96,27 +99,33 @@ INLINE void run_pass(const Tiling tiling, const Tensors tensors, const Vec *coef
     }
 }
 
-// `dresidual` has the strides of `dx`.
+#define IS_SECOND (PAIRED && block_id() % 2)
+#define OWN(p) (IS_SECOND ? second_##p : p)
+
+// `dresidual` has the strides of `dx`, and the second norm's arrays have those of the first's.
 KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const x_t *residual, GLOBAL const uchar *mask,
                 GLOBAL const x_t *addend, GLOBAL x_t *dx, GLOBAL x_t *dresidual, Dims addend_strides,
                 Dims x_strides, Dims dy_strides, Dims residual_strides, Dims mask_strides, Dims dx_strides,
                 GLOBAL const lengths_t *lengths, Dims extents, Dims schedule, Dims divisors, Dims inverses,
                 GLOBAL real *sums, GLOBAL counts_t *counts, Dims table_layout,
-                GLOBAL const real *saved, GLOBAL dweight_t *dweight, GLOBAL dbias_t *dbias, real slope)
+                GLOBAL const real *saved, GLOBAL dweight_t *dweight, GLOBAL dbias_t *dbias,
+                GLOBAL const x_t *second_x, GLOBAL x_t *second_dx, GLOBAL real *second_sums,
+                GLOBAL const real *second_saved, GLOBAL dweight_t *second_dweight, GLOBAL dbias_t *second_dbias,
+                real slope)
 {
     DYNAMIC_SHARED(buffer);
     LOCAL x_t *x_cache = (LOCAL x_t *)(buffer + REDUCTION_BYTES);
     LOCAL dy_t *dy_cache = (LOCAL dy_t *)(x_cache + (int)schedule.at[CACHED_STEPS] * BLOCK_SIZE * VEC);
-    const Tensors tensors = {x, residual, addend, dy, mask, dx, dresidual, x_cache, dy_cache,
+    const Tensors tensors = {OWN(x), residual, addend, dy, mask, OWN(dx), IS_SECOND ? 0 : dresidual, x_cache, dy_cache,
                              x_strides, residual_strides, addend_strides, dy_strides, mask_strides, dx_strides, slope};
-    const Table table = {sums, counts, table_layout};
+    const Table table = {OWN(sums), counts, table_layout};
     order_launches();
 
     EACH_ROUND(first_tile, schedule) {
         const Tiling tiling = start_tiling(extents, schedule, divisors, inverses, lengths, buffer, first_tile);
         const Index channel = tiling.reduction.channel, channels = table_layout.at[CHANNELS];
         real rows[COUNT + 1];
-        EACH(row, COUNT + 1) rows[row] = leads_column(tiling) ? saved[row * channels + channel] : 0;
+        EACH(row, COUNT + 1) rows[row] = leads_column(tiling) ? OWN(saved)[row * channels + channel] : 0;
         const real inverse_deviation = rows[INVERSE_DEVIATION];
         const real numbers[] = {rows[MEAN], rows[WEIGHT] * inverse_deviation, rows[BIAS]};
         Vec coefficients[COEFFICIENTS];
@@ -132,7 +141,8 @@ KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const x_t *re
         if (PHASE == REDUCE) return;
 
         if (COUPLED) {
-            if (leads_channel(tiling)) write_parameter_gradients(dweight, dbias, channel, total, inverse_deviation);
+            if (leads_channel(tiling))
+                write_parameter_gradients(OWN(dweight), OWN(dbias), channel, total, inverse_deviation);
             const real each = quick_reciprocal(rows[COUNT]);
             const real terms[] = {total.dz * each, total.products * inverse_deviation * each * inverse_deviation};
             broadcast(tiling.reduction, terms, coefficients + OFFSET, 2, tiling.vector);

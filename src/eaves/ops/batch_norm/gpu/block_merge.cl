@@ -99,7 +99,7 @@ INLINE Partial merge_table(const Reduction reduction, const Table table)
 }
 
 // Hand `size` numbers from each thread of row 0 to the threads that read its channel, in that channel's lane.
-// `vector` is the one that the calling thread reads.
+// `vector` is the one that the calling thread reads. The buffer has room for a `size` of 3.
 INLINE void broadcast(const Reduction reduction, const real *numbers, Vec *results, const int size, int vector)
 {
     const int across = reduction.across;

@@ -17,7 +17,7 @@ typedef struct {
 } Tensors;
 
 // The rows of the coefficients, which have a number for each lane.
-enum { CENTRE, GAIN, SHIFT, COEFFICIENTS };
+enum { CENTRE, GAIN, SHIFT, RESIDUAL_CENTRE, RESIDUAL_GAIN, COEFFICIENTS };
 
 // The first pass. It returns the block's moments of each column, in the thread that leads it.
 INLINE Moments reduce(const Tiling tiling, const Tensors tensors)
@@ -91,7 +91,11 @@ INLINE void apply(const Tiling tiling, const Tensors tensors, const Vec *coeffic
             EACH_LANE(lane) {
                 const real centred = x.at[lane] - coefficients[CENTRE].at[lane];
                 z.at[lane] = affine(centred, coefficients[GAIN].at[lane], coefficients[SHIFT].at[lane]);
-                if (RESIDUAL) z.at[lane] += unpack(tensors.x, residuals[item]).at[lane];
+                const real residual = RESIDUAL ? unpack(tensors.x, residuals[item]).at[lane] : 0;
+                if (PAIRED)
+                    z.at[lane] = affine(residual - coefficients[RESIDUAL_CENTRE].at[lane],
+                                        coefficients[RESIDUAL_GAIN].at[lane], z.at[lane]);
+                else if (RESIDUAL) z.at[lane] += residual;
                 y.at[lane] = is_padding(coords, lane) ? 0 : activate(z.at[lane], tensors.slope);
                 bits.at[lane] = mask_bit(z.at[lane]);
             }
@@ -106,13 +110,15 @@ INLINE void apply(const Tiling tiling, const Tensors tensors, const Vec *coeffic
 // If the table has no partials, the running statistics are used as they are. Otherwise they are updated, unless null.
 // With MASK_BYTES, each bit of the mask is written as a byte, for pack_mask.cl.
 // With `cumulative`, the momentum is 1 / `batches_tracked`, which an earlier pass has counted.
+// With PAIRED, the residual is the input of a second norm, whose statistics are `second_saved`.
 KERNEL forward(GLOBAL const x_t *x, GLOBAL const x_t *residual, GLOBAL x_t *out, GLOBAL uchar *mask,
                GLOBAL s8 *mask_bytes, Dims x_strides, Dims residual_strides, Dims out_strides, Dims mask_strides,
                GLOBAL const lengths_t *lengths, Dims extents, Dims schedule, Dims divisors, Dims inverses,
                GLOBAL real *sums, GLOBAL counts_t *counts, Dims table_layout,
                GLOBAL const weight_t *weight, GLOBAL const bias_t *bias,
                GLOBAL running_mean_t *running_mean, GLOBAL running_var_t *running_var, GLOBAL real *saved,
-               GLOBAL i64 *batches_tracked, int counts_batch, int cumulative, real momentum, real eps, real slope)
+               GLOBAL const real *second_saved, GLOBAL i64 *batches_tracked, int counts_batch, int cumulative,
+               real momentum, real eps, real slope)
 {
     DYNAMIC_SHARED(buffer);
     const Tensors tensors = {x, residual, out, mask, mask_bytes, (LOCAL x_t *)(buffer + REDUCTION_BYTES),
@@ -126,10 +132,15 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const x_t *residual, GLOBAL x_t *out,
         const Index channel = tiling.reduction.channel, channels = table_layout.at[CHANNELS];
         const bool is_given = PHASE == APPLY && table_layout.at[SOURCES] == 0;
         // These loads start now, so that they arrive while the first pass runs.
-        real scale = 1, shift = 0, old_mean = 0, old_var = 0;
+        real scale = 1, shift = 0, old_mean = 0, old_var = 0, second_mean = 0, second_gain = 0, second_shift = 0;
         if (PHASE != REDUCE && leads_column(tiling)) {
             if (weight) scale = load(weight + channel);
             if (bias) shift = load(bias + channel);
+            if (PAIRED) {
+                GLOBAL const real *second = second_saved + channel;
+                second_mean = second[MEAN * channels], second_shift = second[BIAS * channels];
+                second_gain = second[WEIGHT * channels] * second[INVERSE_DEVIATION * channels];
+            }
             if (running_mean && (is_given || leads_channel(tiling)))
                 old_mean = load(running_mean + channel), old_var = load(running_var + channel);
         }
@@ -150,9 +161,11 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const x_t *residual, GLOBAL x_t *out,
             if (moments.count > 0) store(running_mean + channel, (1 - share) * old_mean + share * mean);
             if (moments.count > 1) store(running_var + channel, (1 - share) * old_var + share * unbiased);
         }
-        const real numbers[] = {mean, scale * inverse_deviation, shift};
+        const real numbers[] = {mean, scale * inverse_deviation, PAIRED ? shift + second_shift : shift};
+        const real second_numbers[] = {second_mean, second_gain};
         Vec coefficients[COEFFICIENTS];
-        broadcast(tiling.reduction, numbers, coefficients, COEFFICIENTS, tiling.vector);
+        broadcast(tiling.reduction, numbers, coefficients, RESIDUAL_CENTRE, tiling.vector);
+        if (PAIRED) broadcast(tiling.reduction, second_numbers, coefficients + RESIDUAL_CENTRE, 2, tiling.vector);
         apply(tiling, tensors, coefficients);
     }
 }

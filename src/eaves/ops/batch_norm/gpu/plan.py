@@ -92,11 +92,31 @@ def backward(plan: Plan, problem: Problem, step: Backward, partials: Partials | 
             _launch_merge(plan, partials, message, step)
             return
     tiling = for_apply(vectors, plan.target)
-    if partials and _is_worth_merging(tiling, partials):
-        merged = Partials.single(plan, vectors.channels, is_backward=True)
-        _launch_merge(plan, partials, merged, replace(step, dweight=None, dbias=None))
-        partials = merged
-    _launch_backward(plan, tiling, partials, step)
+    _launch_backward(plan, tiling, _merged_for(plan, tiling, partials, step), step)
+
+
+def paired_backward(plan: Plan, problem: Problem, first: Backward, second: Backward) -> None:
+    """Plan backward for two norms whose results were added. There must be a `dy_addend`."""
+    tensors = dict(problem.tensors)
+    results = {name: tensors.pop(name) for name in ("dx", "second_dx")}
+    dz, half = plan.empty_like(results["dx"]), replace(plan.target, units=ceil_div(plan.target.units, 2))
+    tiling = for_reduce(vectorize(replace(problem, tensors=tensors | {"dresidual": dz})), half)
+    sums, second_sums = (_empty_partials(plan, tiling) for _ in range(2))
+    _launch_backward(plan, tiling, sums, first, second_sums, second)
+
+    rest = Problem({"x": problem.x, "second_x": tensors["second_x"], "dy": dz, **results})
+    tiling = for_apply(vectorize(rest), half)
+    sums, second_sums = _merged_for(plan, tiling, sums, first), _merged_for(plan, tiling, second_sums, second)
+    _launch_backward(plan, tiling, sums, first, second_sums, second)
+
+
+def _merged_for(plan: Plan, tiling: Tiling, partials: Partials | None, step: Backward) -> Partials | None:
+    """The partials that backward's second pass gets."""
+    if not (partials and _is_worth_merging(tiling, partials)):
+        return partials
+    merged = Partials.single(plan, tiling.vectors.channels, is_backward=True)
+    _launch_merge(plan, partials, merged, replace(step, dweight=None, dbias=None))
+    return merged
 
 
 def _reduce_into_dz(plan: Plan, problem: Problem, step: Backward) -> tuple[Problem, Partials | None]:
@@ -152,7 +172,8 @@ def _launch_forward(
     plan.launch(
         FORWARD,
         tiling.grid,
-        _constants(tiling, problem, partials) | {"MASK_BYTES": "mask_bytes" in problem.tensors},
+        _constants(tiling, problem, partials)
+        | {"MASK_BYTES": "mask_bytes" in problem.tensors, "PAIRED": step.second_saved is not None},
         **_arguments(tiling, problem, partials, ("x", "residual", "out")),
         mask_bytes=problem.tensors.get("mask_bytes"),
         weight=step.weight,
@@ -160,6 +181,7 @@ def _launch_forward(
         running_mean=step.running_mean,
         running_var=step.running_var,
         saved=step.saved,
+        second_saved=step.second_saved,
         batches_tracked=step.batches_tracked,
         counts_batch=int(counts_batch),
         cumulative=int(step.momentum is None),
@@ -168,7 +190,14 @@ def _launch_forward(
     )
 
 
-def _launch_backward(plan: Plan, tiling: Tiling, partials: Partials | None, step: Backward) -> None:
+def _launch_backward(
+    plan: Plan,
+    tiling: Tiling,
+    partials: Partials | None,
+    step: Backward,
+    second_partials: Partials | None = None,
+    second: Backward | None = None,
+) -> None:
     problem = tiling.vectors.problem
     dresidual = problem.tensors.get("dresidual")
     arguments = _arguments(tiling, problem, partials, ("x", "dy", "residual", "dx"))
@@ -176,14 +205,22 @@ def _launch_backward(plan: Plan, tiling: Tiling, partials: Partials | None, step
     adds = {"ADDS_TO_DY": "dy_addend" in problem.tensors, "ADDS_TO_DX": "dx_addend" in problem.tensors}
     plan.launch(
         BACKWARD,
-        tiling.grid,
-        _constants(tiling, problem, partials) | {"COUPLED": step.is_coupled, "NEEDS_Z": needs_z} | adds,
+        replace(tiling.grid, blocks=2 * tiling.grid.blocks) if second else tiling.grid,
+        _constants(tiling, problem, partials)
+        | {"COUPLED": step.is_coupled, "NEEDS_Z": needs_z, "PAIRED": second is not None}
+        | adds,
         **with_strides({"addend": problem.tensors.get("dy_addend") or problem.tensors.get("dx_addend")}),
         **arguments | ({"dx_strides": dresidual.strides} if dresidual else {}),
         dresidual=dresidual,
         saved=step.saved,
         dweight=step.dweight,
         dbias=step.dbias,
+        second_x=problem.tensors.get("second_x"),
+        second_dx=problem.tensors.get("second_dx"),
+        second_sums=second_partials.sums if second_partials else None,
+        second_saved=second.saved if second else None,
+        second_dweight=second.dweight if second else None,
+        second_dbias=second.dbias if second else None,
     )
 
 

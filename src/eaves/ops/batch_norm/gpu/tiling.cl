@@ -49,7 +49,8 @@ INLINE Tiling start_tiling(const Dims extents, const Dims schedule, const Dims d
 {
     Tiling tiling = {extents, schedule, divisors, inverses, lengths};
     // The first pass runs from the end of memory, where whatever wrote x stopped, and the second starts where it ends.
-    const Division block = divide(tiling, PHASE == REDUCE ? block_count() - 1 - block_id() : block_id(), NEIGHBOURS);
+    const Index index = PHASE == REDUCE ? block_count() - 1 - block_id() : block_id();
+    const Division block = divide(tiling, BACKWARD && PAIRED ? index / 2 : index, NEIGHBOURS);
     const Index tile = first_tile + (PLANES ? block.quotient : block.rest), part = PLANES ? block.rest : block.quotient;
     const Index width = tile < (Index)schedule.at[TILES] ? extents.at[WIDTH] : 0, lanes = extents.at[LANES];
     const Division corner = divide(tiling, tile, TILES_ACROSS), thread = divide(tiling, thread_id(), ACROSS);
