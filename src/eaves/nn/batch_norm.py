@@ -98,11 +98,9 @@ def normalize_pair(
 ) -> tuple[Tensor, Tensor] | None:
     """`activation(earlier(earlier_x) + module(x))` and its twin, or None if the two must run apart: see pair.py."""
     first, second = _training_call(module, x, None, activation), _training_call(earlier, earlier_x, None, None)
-    return (
-        pair.forward(*first, *second)
-        if first and second and pair.fits(first.operands, second.operands, activation)
-        else None
-    )
+    if not (first and second and pair.fits(first.operands, second.operands, activation)):
+        return None
+    return pair.forward(*first, *second)
 
 
 class _Call(NamedTuple):

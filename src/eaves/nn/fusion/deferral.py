@@ -257,10 +257,10 @@ class Deferral:
         if self.pending is not None and x is self.pending:
             self.flush(module)
         x, pending = self._operand(x), self.pending
-        if pending is not None and (
-            pending.norm.is_linear or pending.earlier or not self._may_overtake(module, x, pending)
-        ):
-            self.flush()
+        if pending is not None:
+            must_run_first = pending.norm.is_linear or pending.earlier is not None
+            if must_run_first or not self._may_overtake(module, x, pending):
+                self.flush()
         is_next = layer.norm is not None and self.pending is None
         return (is_next and self.defer(layer.norm, module, x)) or self._run_linear(module, x)
 
@@ -374,9 +374,8 @@ class Deferral:
         norm, module, x, earlier = pending.norm, pending.module, pending.x, pending.earlier
         wants_twin = consumer is not None and pending.is_shared and pending.may_fork
         if earlier is not None:
-            if pending.adds_earlier and (
-                both := norm.run_pair(module, x, pending.activation, earlier.module, earlier.x)
-            ):
+            both = pending.adds_earlier and norm.run_pair(module, x, pending.activation, earlier.module, earlier.x)
+            if both:
                 y, twin = both
                 earlier.x, pending.fork = None, Fork(twin, is_input=False) if wants_twin else None
                 return y

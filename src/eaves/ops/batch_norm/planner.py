@@ -201,9 +201,8 @@ def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
     """Training's statistics, and its update of the running ones, without y. The batch must be the first axis."""
     message = summarise.planner(plan, operands.x, None, options.axes)
     assert isinstance(message, View)
-    _, statistics, _ = _forward(
-        plan, operands._replace(x=operands.x.narrow(0, 0, 0)), message.unsqueeze(0), options, True
-    )
+    no_samples = operands._replace(x=operands.x.narrow(0, 0, 0))
+    _, statistics, _ = _forward(plan, no_samples, message.unsqueeze(0), options, True)
     return statistics
 
 
