@@ -19,6 +19,8 @@ _LONGEST_SKEWED = 512
 _MOST_ELEMENTS = 1 << 29
 """Offsets within a sample have 32 bits."""
 _SUMMED_TERMS = 256
+_LITTLE_SHARED_BYTES = 32 << 10
+"""All that OpenCL promises. Backward's arrays then fit only for a smaller block."""
 _MOST_PORTABLE_TAPS = 12
 """The limit on other devices than NVIDIA's. PoCL 3 takes most of a minute to compile 31."""
 
@@ -66,7 +68,8 @@ def geometry(plan: Plan, problem: Problem, rows: list[View | None], targets: Tar
     views, time, width = [problem.x, *filter(None, rows)], problem.sequences.time, problem.width
     if not (_is_plain(plan, problem) and (row_step := _row_step(views))):
         return None
-    taps, threads = problem.context, min(BLOCK_SIZE, plan.target.max_threads)
+    taps, room = problem.context, static_shared_bytes(plan.target)
+    threads = min(BLOCK_SIZE if room > _LITTLE_SHARED_BYTES else BLOCK_SIZE // 2, plan.target.max_threads)
     # A run's halo and addresses cost about as much as a few more times would.
     step = min(_STEPS[problem.x.itemsize], key=lambda step: ceil_div(time, step) * (step + 2 + taps // 4))
     exchanges = bool(targets and problem.activation)
@@ -82,7 +85,7 @@ def geometry(plan: Plan, problem: Problem, rows: list[View | None], targets: Tar
         shared_bytes += max((taps + 1) * (threads + 1), exchanges * (threads + row_step) * step) * plan.real.itemsize
     places = blocks if row_step > 1 else 1 if owners % runs == 0 else ceil_div(runs - 1, owners) + 1
     sum_bytes = places * (taps + 1) * plan.real.itemsize if targets and targets.wants_sums else 0
-    if shared_bytes > static_shared_bytes(plan.target) or sum_bytes * width > problem.scratch_bytes(SCRATCH_SHARE):
+    if shared_bytes > room or sum_bytes * width > problem.scratch_bytes(SCRATCH_SHARE):
         return None
 
     # On Hopper, one more block is worth a few spilled addresses.
