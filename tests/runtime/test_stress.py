@@ -106,11 +106,11 @@ for delay in [0.03] * 6 + [None] + [0.0007 * n for n in range(1, 30)]:
         print(digest())
         continue
     try:
-        signal.setitimer(signal.ITIMER_REAL, delay)
+        signal.setitimer(signal.ITIMER_REAL, delay, 1)  # It repeats, since a finalizer swallows an interrupt.
         while True:
             digest()
     except KeyboardInterrupt:
-        pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
 print(digest())
 """
     first, second = finish(start(PRELUDE + script, tmp_path, EAVES_CACHE_DIR=str(tmp_path / "cache")))

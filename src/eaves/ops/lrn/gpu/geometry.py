@@ -111,7 +111,8 @@ def _sliding_strip(plan: Plan, problem: Problem, axis: int) -> Strip:
     # A thread keeps this many values in the queues of slide.cl, and needs this many more for each row of a step.
     kept, new = (7 * window.size // 2 - 3, 5) if is_backward else (3 * window.size // 2 - 1, 3)
     has_planes = len(window.axes) > 1
-    regroups = has_planes and window.size >= _SHORTEST_REGROUPED
+    # Only NVIDIA's devices regroup, since PoCL 3 miscompiles it in backward.
+    regroups = has_planes and window.size >= _SHORTEST_REGROUPED and plan.target.arch > 0
     most = 1 if regroups else next(vec for vec in (4, 2, 1) if vec == 1 or vec * kept * words <= 64)
     vec = widest_vector(problem.views, min(most, most_lanes([problem.x, problem.out])))
     rows = max((4 if is_backward and has_planes and not regroups else 8) // vec, 2)
