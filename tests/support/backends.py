@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 from numpy.lib.array_utils import byte_bounds
 
+from eaves.runtime import symbolic
 from eaves.runtime.arrays import kinds
 from eaves.runtime.dtypes import bfloat16, float16, float32, float64
 
@@ -214,8 +215,7 @@ def poison_new_arrays(backend):
         return
 
     def maker(lead, view):
-        make = type(kind).maker(kind, lead, view)
-        return lambda: backend.poison(make())
+        return symbolic.partial(lambda make: backend.poison(make()), type(kind).maker(kind, lead, view))
 
     def allocator(lead, view):
         allocate = type(kind).allocator(kind, lead, view)

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from eaves.runtime.dtypes import DType, compute_type, float32, float64
+from eaves.runtime.symbolic import pinned
 from eaves.runtime.view import Shape, View, contiguous_strides, strides_like
 
 _SHORTEST_NONTEMPORAL_BYTES = 1024
@@ -213,7 +214,8 @@ class Plan:
             **arguments: Its run-time values, by the names of its parameters.
         """
         if geometry.count if isinstance(geometry, Tasks) else geometry.blocks:
-            self.launches.append(Launch(self.target.backend, code, geometry, constants or {}, arguments, self.real))
+            constants = {name: pinned(value) for name, value in (constants or {}).items()}
+            self.launches.append(Launch(self.target.backend, code, geometry, constants, arguments, self.real))
 
     def _allocate(self, shape: Shape, strides: Shape, dtype: DType) -> View:
         self.buffers.append(View(self.operands + len(self.buffers), dtype, tuple(shape), strides))

@@ -23,6 +23,7 @@ Results = View | tuple[View | None, ...] | None
 Planner = Callable[..., Results]
 
 _SCRATCH_ALIGNMENT = 256
+_FAR_APART = 1 << 56
 
 
 class Hazard(NamedTuple):
@@ -163,12 +164,24 @@ class Planned:
             limits = refusal.limits
         count = len(self.names)
         del arrays[count:], addresses[count:]
-        program.fallback = program.fallback or self._compile(arrays, arguments[count:], limits)
+        program.fallback = program.fallback or self._compile(
+            arrays[0], self._describe(arrays), arguments[count:], limits
+        )
         return program.fallback.run(arrays, addresses)
 
     def prepare(self, arguments: Sequence[Any]) -> Prepared:
         """Check and compile a call without running it."""
         return Prepared(*self._look_up(arguments))
+
+    def prepare_apart(self, arguments: Sequence[Any]) -> Prepared:
+        """`prepare` for any aligned arrays like these that do not overlap. Sizes may be symbols, so nothing is kept."""
+        count = len(self.names)
+        arrays = [None if slot in self._scalars else array for slot, array in enumerate(arguments[:count])]
+        identities = list(map(id, arrays))
+        addresses = [identities.index(identity) * _FAR_APART for identity in identities]
+        described = {slot: replace(each, address=addresses[slot]) for slot, each in self._describe(arrays).items()}
+        program = self._compile(arrays[0], described, arguments[count:])
+        return Prepared(program, arrays, addresses, Hazards(described, self._writes))
 
     def plan(self, target: Target, described: dict[int, Operand], options: Sequence[Any]) -> tuple[Plan, Results]:
         """Run the planner on the operands in these slots, and return its plan and its results. This needs no device."""
@@ -182,14 +195,14 @@ class Planned:
         given = [Scalar(slot) if slot in self._scalars else view for slot, view in enumerate(views)]
         results = self.planner(plan, *self._grouped(given), *options)
         # Where the planner wrote and returned a copy of an operand, the caller gets the operand itself.
-        originals: dict[View | None, View] = {}
+        originals: dict[int, View] = {}
         for slot in self._writes:
             if (view := views[slot]) is not None:
                 operands.write_back(plan, slot, described[slot], view)
-                originals[view] = replace(view, slot=slot)
+                originals[view.slot] = replace(view, slot=slot)
         if isinstance(results, tuple):
-            return plan, tuple(originals.get(view, view) for view in results)
-        return plan, originals.get(results, results)
+            return plan, tuple(view and originals.get(view.slot, view) for view in results)
+        return plan, results and originals.get(results.slot, results)
 
     def _grouped(self, views: list[View | Scalar | None]) -> Iterator[Any]:
         """The views as the planner's parameters take them: singly, or in named tuples."""
@@ -217,7 +230,9 @@ class Planned:
             self._known, tuple(key), (Hazards(self._describe(arrays), self._writes), {})
         )
         overlaps = hazards.overlaps(addresses)
-        program = programs.get(overlaps) or remember(programs, overlaps, self._compile(arrays, arguments[count:]))
+        program = programs.get(overlaps) or remember(
+            programs, overlaps, self._compile(arrays[0], self._describe(arrays), arguments[count:])
+        )
         return program, arrays, addresses, hazards
 
     def _from_host(self, slot: int, array: Any, x: Any) -> Any:
@@ -228,15 +243,16 @@ class Planned:
         array = HOST.convert(name, array, keep_integers=name in self.roles.integers)
         return array if slot == 0 else kinds[type(x)].upload(name, array, x)
 
-    def _compile(self, arrays: list[Any], options: Sequence[Any], limits: Mapping[str, Any] | None = None) -> Program:
+    def _compile(
+        self, x: Any, described: dict[int, Operand], options: Sequence[Any], limits: Mapping[str, Any] | None = None
+    ) -> Program:
         """Plan for the device with these limits, and with lower ones for as long as it refuses a compiled kernel."""
         with build_lock:
-            described = self._describe(arrays)
             device, writes = described[0].device, [slot for slot in self._writes if slot in described]
             target = replace(device.target, **limits or {})
             while True:
                 try:
-                    return Program(*self.plan(target, described, options), arrays[0], device, writes, self._scalars)
+                    return Program(*self.plan(target, described, options), x, device, writes, self._scalars)
                 except LaunchRefused as refusal:
                     refused, target = target, replace(target, **refusal.limits)
                     if target == refused:

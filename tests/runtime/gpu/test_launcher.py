@@ -51,7 +51,7 @@ class Driver:
             raise RuntimeError(f"status {status} after {launched}")
 
         def call(function, *parameters):
-            config = ours.launch_config(function, 128, 64, [ours.LaunchFlag.COOPERATIVE])
+            config = ours.launch_config(function, 128, 64, (ours.LaunchFlag.COOPERATIVE,))
             return KernelCall(function, config, parameters, float32)
 
         first, third = (View(slot, float32, (), (), offset) for slot, offset in ((0, -8), (2, 256)))
@@ -72,7 +72,7 @@ def test_launches_in_order_in_our_context_and_leaves_the_current_one(current):
 
 @pytest.mark.parametrize(("real", "code"), [(float32, "f"), (float64, "d")])
 def test_scalars_come_with_each_call_in_the_kernels_type(real, code):
-    driver, config = Driver(OURS), ours.launch_config(1, 128, 0, [])
+    driver, config = Driver(OURS), ours.launch_config(1, 128, 0, ())
     call = KernelCall(1, config, [Scalar(2), View(0, float32, (), (), 16), Scalar(1)], real)
     run = Launcher(driver.library, None).bind(OURS, [call], "Qddd")
     for first, second in [(0.1, 1e-5), (-2.5, 0.0)]:
@@ -99,9 +99,11 @@ def test_our_declarations_match_nvidias():
         (ours.LaunchFlag, bindings.CUlaunchAttributeID, "CU_LAUNCH_ATTRIBUTE_"),
     ]:
         assert all(member == getattr(theirs, prefix + member.name) for member in enumeration)
-    config = ours.launch_config(1, 1, 0, list(ours.LaunchFlag))
+    config = ctypes.create_string_buffer(ours.launch_config(1, 1, 0, tuple(ours.LaunchFlag)))
+    address, size = ctypes.c_void_p.from_buffer(config, 40).value, ctypes.sizeof(ours.LaunchAttribute)
     theirs = bindings.CUlaunchConfig()
-    theirs.attrs = [bindings.CUlaunchAttribute(ctypes.addressof(config.attributes[index])) for index in range(2)]
-    as_ours = ours.LaunchConfig.from_address(theirs.getPtr()).attributes
-    assert [(as_ours[index].id, as_ours[index].value[0]) for index in range(2)] == [(2, 1), (6, 1)]
-    assert theirs.attrs[1].value.programmaticStreamSerializationAllowed == 1
+    theirs.attrs = first, second = [bindings.CUlaunchAttribute(address + size * index) for index in range(2)]
+    their_address = ctypes.c_void_p.from_address(theirs.getPtr() + 40).value
+    assert ctypes.string_at(their_address, 2 * size) == ctypes.string_at(address, 2 * size)
+    assert (first.id, second.id) == tuple(ours.LaunchFlag)
+    assert first.value.cooperative == second.value.programmaticStreamSerializationAllowed == 1

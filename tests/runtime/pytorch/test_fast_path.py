@@ -16,7 +16,7 @@ from torch.autograd import forward_ad  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from eaves.runtime.pytorch.fast_path import CallCache  # noqa: E402
+from eaves.runtime.pytorch.call_cache import CallCache  # noqa: E402
 
 SHAPE = (6, 6, 16)
 

@@ -61,7 +61,7 @@ class Context(NamedTuple):
 
     shape: Shape
     strides: Shape
-    """Those of x in forward, which decide the order of the mask's bits."""
+    """Any that have the memory order of x in forward, which decides the order of the mask's bits."""
     axes: tuple[int, ...]
     activation: Activation
     uses_batch: bool

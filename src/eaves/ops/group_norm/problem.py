@@ -3,7 +3,6 @@
 Either the positions have unit stride (*planes*, as in NCHW) or the channels do (*columns*, as in NHWC).
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import index
@@ -13,6 +12,7 @@ from eaves.ops.common.activations import IDENTITY, Activation
 from eaves.runtime import checks
 from eaves.runtime.copy import copy, copy_of
 from eaves.runtime.plan import Plan, Scalar
+from eaves.runtime.symbolic import gcd
 from eaves.runtime.view import View, memory_order, merge_axes
 
 
@@ -108,7 +108,7 @@ class Problem:
     def most_folds(self, wanted: int) -> int:
         """How many positions `as_columns` can put in a row, up to the power of two `wanted`."""
         has_gaps = any(view.strides[2] != self.channels for view in self.tensors.values())
-        return 1 if has_gaps else math.gcd(wanted, self.positions)
+        return 1 if has_gaps else gcd(wanted, self.positions)
 
 
 @dataclass(frozen=True)

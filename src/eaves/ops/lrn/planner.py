@@ -47,7 +47,7 @@ def canonical(problem: Problem) -> Problem:
     groups = [list(run) for _, run in groupby(order, lambda axis: axis if axis in windowed else None)] or [[0]]
     merged, counts = merge_axes(problem.views, *groups)
     axes = tuple(stop - 1 for group, stop in zip(groups, accumulate(counts), strict=True) if group[0] in windowed)
-    problem = problem.with_views(dict(zip(problem.views, merged, strict=True)).__getitem__)
+    problem = problem.with_merged(merged)
     return replace(problem, window=replace(window, axes=axes))
 
 

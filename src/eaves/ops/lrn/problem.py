@@ -122,6 +122,10 @@ class Problem:
     def is_backward(self) -> bool:
         return self.dy is not None
 
+    def with_merged(self, merged: Sequence[View]) -> "Problem":
+        """With these in the place of `views`."""
+        return self.with_views(lambda view: merged[self.views.index(view)])
+
     def with_views(self, change: Callable[[View], View]) -> "Problem":
         x, dy, out, scale = self.x, self.dy, self.out, self.scale
         return replace(self, x=change(x), dy=dy and change(dy), out=change(out), scale=scale and change(scale))

@@ -1,6 +1,7 @@
 """A row convolution's arguments, and its canonical form, in which every array of rows is `(batch, time, width)`."""
 
 from dataclasses import dataclass, replace
+from math import floor
 from typing import Any, NamedTuple
 
 from eaves.ops.common import activations
@@ -174,7 +175,7 @@ class Problem:
 
     def scratch_bytes(self, share: float) -> int:
         """This share of the input's size, or the megabyte that any input may take."""
-        return max(int(self.x.nbytes * share), 1 << 20)
+        return max(floor(self.x.nbytes * share), 1 << 20)
 
     def most_tiles(self, share: float, channel_bytes: int) -> int:
         """How many tiles fit that scratch space, if each keeps `channel_bytes` of sums for every channel."""

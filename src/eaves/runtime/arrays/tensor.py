@@ -4,17 +4,17 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from eaves.runtime import symbolic
 from eaves.runtime.arrays.host import packed
 from eaves.runtime.arrays.kind import Allocator, Device, Kind, Operand, refuse_upload_in_capture
 from eaves.runtime.dtypes import BY_NAME, FLOAT_NAMES, bfloat16
 from eaves.runtime.pytorch import compat
-from eaves.runtime.view import ALIGNMENT, View
+from eaves.runtime.view import ALIGNMENT, Shape, View
 
 TORCH_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 NUMPY_TYPES = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
@@ -58,9 +58,9 @@ class TensorKind(Kind):
     def maker(self, lead: torch.Tensor, view: View) -> Callable[[], torch.Tensor]:
         """Allocates a tensor for `view`: on CUDA, on the current device."""
         empty = compat.empty_strided_cpu if lead.is_cpu else compat.empty_strided_cuda
-        make = partial(empty, view.shape, view.strides, TORCH_TYPES[view.dtype])
         is_huge = sys.platform == "linux" and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
-        return (lambda: _on_huge_pages(make())) if is_huge else make
+        layout = view.shape, view.strides, TORCH_TYPES[view.dtype]
+        return symbolic.partial(_empty_on_huge_pages if is_huge else empty, *layout)
 
     def upload(self, name: str, array: np.ndarray, lead: torch.Tensor) -> Any:
         return array if lead.is_cpu else to_tensor(name, array, lead.device)
@@ -112,8 +112,9 @@ def _device(name: str, device: torch.device) -> Device:
 _libc = ctypes.CDLL(None)
 
 
-def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+def _empty_on_huge_pages(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
     """Faulting in small pages costs more than a kernel does. NumPy asks for huge ones itself; PyTorch does not."""
+    tensor = compat.empty_strided_cpu(shape, strides, dtype)
     skip = -tensor.data_ptr() % mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip), mmap.MADV_HUGEPAGE)
     return tensor

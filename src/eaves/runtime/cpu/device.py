@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Hashable, Sequence
 from functools import cache
+from typing import Any
 
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu import launcher
@@ -10,7 +11,8 @@ from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.launcher import KernelCall, Word
 from eaves.runtime.cpu.machine import machine
 from eaves.runtime.cpu.simd.entry import form_of, trace
-from eaves.runtime.plan import Argument, GpuKernel, Launch, Scalar, Target, Tasks
+from eaves.runtime.plan import GpuKernel, Launch, Scalar, Target, Tasks
+from eaves.runtime.symbolic import example, traceable
 from eaves.runtime.view import View
 
 # Planners choose non-temporal stores by this size. It is fixed, because other cores and processes share the real cache.
@@ -47,7 +49,7 @@ class Processor:
         return self._entries[kernel, variant]
 
 
-def _words(argument: Argument) -> list[Word]:
+def _words(argument: Any) -> list[Word]:
     """An argument as `simd/entry.py` reads it."""
     if isinstance(argument, View):
         return [Word(argument.offset, argument.slot), *map(Word, (*argument.shape, *argument.strides))]
@@ -55,9 +57,15 @@ def _words(argument: Argument) -> list[Word]:
         return [Word(0, argument.slot)]
     if isinstance(argument, tuple):
         return [word for item in argument for word in _words(item)]
-    if isinstance(argument, float):
-        return [Word(*struct.unpack("q", struct.pack("d", argument)))]
+    if isinstance(example(argument), float):
+        return [Word(_bits(argument))]
     return [] if argument is None else [Word(argument)]
+
+
+@traceable
+def _bits(number: Any) -> int:
+    (bits,) = struct.unpack("q", struct.pack("d", number))
+    return bits
 
 
 processor = cache(Processor)

@@ -1,13 +1,12 @@
 """A call's CPU launches in one native function, since in Python each would cost more than a small kernel does.
 
-The function reads a constant table of words, builds each launch's block on its stack, and has the calling thread, with
+The function reads a table of words, builds each launch's block on its stack, and has the calling thread, with
 PyTorch's OpenMP threads or a pool of our own, run the tasks.
 """
 
 import ctypes
 import os
 import struct
-from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from eaves.runtime import symbolic
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.pool import Pool, lead
@@ -38,8 +38,8 @@ _LEAST_BYTES_PER_THREAD = 96 << 10
 _CHUNKS_PER_THREAD = 16
 _STAYS_IN_CACHE = 4 << 20
 
-# The function's argument: where its launches start in the table, how many it runs, on how many threads, OpenMP's
-# function or else 0, the pool's mailboxes, a zero, and then the word in each slot.
+# The function's argument: at which of its words the launches start, how many it runs, on how many threads, OpenMP's
+# function or else 0, the pool's mailboxes, a zero, the word in each slot, and then the table.
 _TABLE, _LAUNCHES, _THREADS, _OPENMP, _MAILBOXES, _ZERO, _SLOTS = range(7)
 
 _pool = Pool()
@@ -70,7 +70,7 @@ class KernelCall(NamedTuple):
 
     @property
     def most_threads(self) -> int:
-        return min(self.tasks.count, self.tasks.nbytes // _LEAST_BYTES_PER_THREAD)
+        return symbolic.minimum(self.tasks.count, self.tasks.nbytes // _LEAST_BYTES_PER_THREAD)
 
     def table(self) -> list[int]:
         words = [part for word in self.arguments for part in word]
@@ -80,24 +80,22 @@ class KernelCall(NamedTuple):
 def bind(calls: Sequence[KernelCall], slot_codes: str) -> Runner:
     """A runner that takes a thread count, and whether to prefer OpenMP's threads."""
     tables, launch, pack = [each.table() for each in calls], _launch(), struct.Struct(f"{_SLOTS}Q{slot_codes}").pack
-    table, count = array("q", [word for each in tables for word in each]), len(calls)
-    first = table.buffer_info()[0]
-    starts = accumulate((len(each) * table.itemsize for each in tables), initial=first)
-    one_by_one = [(start, each.most_threads) for start, each in zip(starts, calls, strict=False)]
-    is_serial = all(each.most_threads <= 1 for each in calls)
+    starts = list(accumulate(map(len, tables), initial=_SLOTS + len(slot_codes)))
+    first, count = starts[0], len(calls)
 
-    def run(addresses: Sequence[int], team: tuple[int, bool], _alive: object = table) -> None:
+    def run(table: bytes, most_threads: tuple[int, ...], addresses: Sequence[int], team: tuple[int, bool]) -> None:
         threads, prefers_openmp = team
         openmp = _openmp_parallel() if prefers_openmp and not _forked else 0
-        if openmp or is_serial:
-            launch(pack(first, count, threads, openmp, 0, 0, *addresses))
+        if openmp or max((0, *most_threads)) <= 1:
+            launch(pack(first, count, threads, openmp, 0, 0, *addresses) + table)
             return
         # The pool's helpers may fall asleep between two launches, and only Python can wake them.
-        for start, most_threads in one_by_one:
-            helpers = _pool.wake(min(threads, most_threads) - 1)
-            launch(pack(start, 1, helpers + 1, 0, _pool.mailboxes, 0, *addresses))
+        for start, most in zip(starts, most_threads, strict=False):
+            helpers = _pool.wake(min(threads, most) - 1)
+            launch(pack(start, 1, helpers + 1, 0, _pool.mailboxes, 0, *addresses) + table)
 
-    return run
+    words = [word for each in tables for word in each]
+    return symbolic.partial(run, symbolic.pack(f"{len(words)}q", *words), tuple(each.most_threads for each in calls))
 
 
 @cache
@@ -110,7 +108,7 @@ def _launch() -> Callable[[bytes], None]:
 def _emit() -> str:
     module = ir.Module()
     given = Words(begin(module, "launch").args[0])
-    next_word, threads, openmp = Words.at(given.read(_TABLE)).reader(), given.read(_THREADS), given.read(_OPENMP)
+    next_word, threads, openmp = given.reader(given.read(_TABLE)), given.read(_THREADS), given.read(_OPENMP)
     for _ in loop(given.read(_LAUNCHES)):
         size = HEADER_WORDS + next_word()
         block = Words(Trace.builder.alloca(I64, size.ir))

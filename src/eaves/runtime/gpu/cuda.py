@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
+from eaves.runtime import symbolic
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cache import build_lock, cached
 from eaves.runtime.gpu import driver, nvrtc
@@ -80,16 +81,8 @@ class CudaDevice:
         with self._current():
             calls = [self._call(launch) for launch in launches]
             run = _launcher().bind(self._context.value or 0, calls, slot_codes)
-        if not any(isinstance(launch.geometry, Grid) and launch.geometry.cooperative for launch in launches):
-            return run
-
-        def run_if_allowed(addresses: Sequence[int], stream: int) -> None:
-            # The process may have joined a process group since this plan was made.
-            if not allows_grid_barriers():
-                raise LaunchRefused("grid-wide barriers are switched off", _WITHOUT_BARRIERS)
-            run(addresses, stream)
-
-        return run_if_allowed
+        is_cooperative = any(isinstance(launch.geometry, Grid) and launch.geometry.cooperative for launch in launches)
+        return symbolic.partial(_run_if_allowed, run) if is_cooperative else run
 
     def _call(self, launch: Launch) -> KernelCall:
         grid = launch.geometry
@@ -104,7 +97,7 @@ class CudaDevice:
         flags = [LaunchFlag.COOPERATIVE] if grid.cooperative else []
         if grid.dependent_launch and self.limits.arch >= 90:
             flags.append(LaunchFlag.PROGRAMMATIC_STREAM_SERIALIZATION)
-        config = driver.launch_config(grid.blocks, grid.threads, grid.shared_bytes, flags)
+        config = driver.launch_config(grid.blocks, grid.threads, grid.shared_bytes, tuple(flags))
         return KernelCall(self._function(Variant.of(launch), grid).value or 0, config, packed, launch.real)
 
     @contextmanager
@@ -128,6 +121,13 @@ class CudaDevice:
                 driver.call("cuFuncSetAttribute", function, FunctionAttribute.NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             self._functions[variant] = function
         return self._functions[variant]
+
+
+def _run_if_allowed(run: Runner, addresses: Sequence[int], stream: int) -> None:
+    """The process may have joined a process group since a cooperative launch was planned."""
+    if not allows_grid_barriers():
+        raise LaunchRefused("grid-wide barriers are switched off", _WITHOUT_BARRIERS)
+    run(addresses, stream)
 
 
 def _limits_of(handle: int) -> Target:

@@ -1,10 +1,12 @@
 """The few calls of the CUDA driver that Eaves makes, through ctypes. They are the same in CUDA 12 and 13."""
 
 import ctypes
-from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_uint, c_void_p
+from ctypes import Structure, byref, c_char_p, c_int, c_void_p
 from enum import IntEnum
 from functools import cache
 from typing import Any
+
+from eaves.runtime import symbolic
 
 
 class Status(IntEnum):
@@ -47,22 +49,16 @@ class LaunchAttribute(Structure):
     _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
 
 
-class LaunchConfig(Structure):
-    """A `CUlaunchConfig`."""
-
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", POINTER(LaunchAttribute)),
-        ("attribute_count", c_uint),
-    )
+def launch_config(blocks: int, threads: int, shared_bytes: int, flags: tuple[LaunchFlag, ...]) -> bytes:
+    """A `CUlaunchConfig` without a stream."""
+    attributes = ctypes.addressof(_attributes(flags))
+    return symbolic.pack("7IPPI4x", blocks, 1, 1, threads, 1, 1, shared_bytes, 0, attributes, len(flags))
 
 
-def launch_config(blocks: int, threads: int, shared_bytes: int, flags: list[LaunchFlag]) -> LaunchConfig:
-    attributes = (LaunchAttribute * len(flags))(*(LaunchAttribute(flag, 0, (1,)) for flag in flags))
-    return LaunchConfig((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, attributes, len(flags))
+@cache
+def _attributes(flags: tuple[LaunchFlag, ...]) -> "ctypes.Array[LaunchAttribute]":
+    """The cache also keeps them alive."""
+    return (LaunchAttribute * len(flags))(*(LaunchAttribute(flag, 0, (1,)) for flag in flags))
 
 
 @cache

@@ -1,41 +1,41 @@
 """All of a call's CUDA launches in one native function, since from Python each costs the host half as much again.
 
-The function reads a constant table of words, and builds each kernel's arguments on its stack. So it needs no lock.
+The function reads a table of words, and builds each kernel's arguments on its stack. So it needs no lock.
 """
 
 import ctypes
 import struct
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
 
+from eaves.runtime import symbolic
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.simd import Array, Value, Var, intrinsic, local_array, loop, when, where
 from eaves.runtime.cpu.simd.entry import Words, begin
-from eaves.runtime.cpu.simd.value import I32, I64, POINTER, Trace
+from eaves.runtime.cpu.simd.value import I32, I64, Trace
 from eaves.runtime.dtypes import DType, float32, int64
-from eaves.runtime.gpu.driver import LaunchConfig
 from eaves.runtime.plan import Scalar
-from eaves.runtime.view import View
+from eaves.runtime.view import View, ceil_div
 
 _DRIVER_FUNCTIONS = ("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx")
 _MOST_PARAMETERS = 64
 _NO_SLOT = -1
 _STATUSES = 1 << 16  # A failure returns its status, plus this for each launch before it.
 _CONFIG_WORDS, _STREAM_WORD = 7, 4  # Of a CUlaunchConfig.
-# The function's argument is the table's address, the stream, and then the word in each slot.
+# The function's argument: at which of its words the table starts, the stream, the word in each slot, the values that
+# the table points to by their word, and then the table.
 _TABLE, _STREAM, _SLOTS = range(3)
 
 
 @dataclass(frozen=True)
 class KernelCall:
     function: int
-    config: LaunchConfig
-    """Its stream is filled in at each launch."""
+    config: bytes
+    """A `CUlaunchConfig`. Its stream is filled in at each launch."""
     parameters: Sequence[View | Scalar | bytes]
     real: DType
     """The type in which the kernel takes a `Scalar`."""
@@ -50,38 +50,44 @@ class Launcher:
         self._launch, self._fail = ctypes.CFUNCTYPE(ctypes.c_int)(address), fail
 
     def bind(self, context: int, calls: Sequence[KernelCall], slot_codes: str) -> Runner:
-        table, codes = array("q", [context, len(calls)]), list(slot_codes)
-        pointees: list[Any] = []
+        table, codes = [context, len(calls)], list(slot_codes)
+        values: list[bytes] = []
+        end = _SLOTS + len(codes)
+
+        def place(value: bytes) -> int:
+            nonlocal end
+            start, size = end, len(symbolic.example(value))
+            values.extend((value, bytes(-size % 8)))
+            end += ceil_div(size, 8)
+            return start
+
         for call in calls:
             assert len(call.parameters) <= _MOST_PARAMETERS
-            table.extend((call.function, ctypes.addressof(call.config), len(call.parameters)))
-            pointees.append(call.config)
+            table += call.function, place(call.config), len(call.parameters)
             for parameter in call.parameters:
                 if isinstance(parameter, View):
-                    table.extend((parameter.slot, parameter.offset))
+                    table += parameter.slot, parameter.offset
                 elif isinstance(parameter, Scalar):
-                    table.extend((parameter.slot, 0))
+                    table += parameter.slot, 0
                     # The kernel reads the start of the slot's word, so that must hold the value in the kernel's type.
                     codes[parameter.slot] = "f4x" if call.real == float32 else "d"
                 else:
-                    pointees.append(array("b", parameter))
-                    table.extend((_NO_SLOT, pointees[-1].buffer_info()[0]))
-        launch, fail, table_address = self._launch, self._fail, table.buffer_info()[0]
-        pack = struct.Struct(f"{_SLOTS}Q{''.join(codes)}").pack
+                    table += _NO_SLOT, place(parameter)
+        launch, fail, pack = self._launch, self._fail, struct.Struct(f"{_SLOTS}Q{''.join(codes)}").pack
 
-        def run(addresses: Sequence[int], stream: int, _alive: Any = (table, pointees)) -> None:
-            outcome = launch(pack(table_address, stream, *addresses))
+        def run(rest: bytes, addresses: Sequence[int], stream: int) -> None:
+            outcome = launch(pack(end, stream, *addresses) + rest)
             if outcome:
                 launched, status = divmod(outcome, _STATUSES)
                 fail(status, launched)
 
-        return run
+        return symbolic.partial(run, symbolic.joined([*values, *(symbolic.pack("q", word) for word in table)]))
 
 
 def _emit() -> str:
     module = ir.Module()
     given = _words(begin(module, "launch", I32).args[0])
-    next_word = Words.at(given[_TABLE]).reader()
+    next_word = Words(given.pointer).reader(given[_TABLE])
     context, current = next_word(), local_array(1, int64)
     status = Var(_driver("cuCtxGetCurrent", _address(current)))
     switches = (status == 0) & (current[0] != context)
@@ -94,14 +100,14 @@ def _emit() -> str:
         *(local_array(_MOST_PARAMETERS, int64) for _ in range(2)),
     )
     for launched in loop(next_word()):
-        function, template = next_word(), _words_at(next_word())
+        function, template = next_word(), _words(given.at(next_word()).pointer)
         for word in range(_CONFIG_WORDS):
             config[word] = given[_STREAM] if word == _STREAM_WORD else template[word]
         for place in loop(next_word()):
             slot, number = next_word(), next_word()
             with when(slot != _NO_SLOT):
                 cells[place] = given[_SLOTS + slot] + number
-            pointers[place] = where(slot == _NO_SLOT, number, _address(cells.at(place)))
+            pointers[place] = where(slot == _NO_SLOT, _address(given.at(number)), _address(cells.at(place)))
         with when(status == 0):
             status.set(_driver("cuLaunchKernelEx", _address(config), function, _address(pointers), Value(I64(0))))
             with when(status != 0):
@@ -119,10 +125,6 @@ def _driver(name: str, *arguments: Value) -> Value:
 
 def _words(pointer: Any) -> Array:
     return Array(pointer, int64, (None,), (1,))
-
-
-def _words_at(address: Value) -> Array:
-    return _words(Trace.builder.inttoptr(address.ir, POINTER))
 
 
 def _address(words: Array) -> Value:

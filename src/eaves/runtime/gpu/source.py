@@ -7,13 +7,13 @@ A `typedef struct` whose fields are all `i64`, or all `real`, takes a named tupl
 
 import os
 import re
-import struct
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from eaves.runtime.dtypes import NAMES, float64
+from eaves.runtime import symbolic
+from eaves.runtime.dtypes import NAMES, DType, float64
 from eaves.runtime.plan import GpuKernel, Grid, Launch, Target
 from eaves.runtime.view import View
 
@@ -53,12 +53,16 @@ class Parameter:
     def pack(self, value: Any, launch: Launch) -> bytes:
         """The bytes that the kernel takes for a value that is no pointer."""
         if self.type == "Dims":
-            return struct.pack(f"{MOST_DIMS}q", *value, *[0] * (MOST_DIMS - len(value)))
+            return symbolic.pack(f"{MOST_DIMS}q", *value, *[0] * (MOST_DIMS - len(value)))
         if self.fields:
-            return b"".join(field.pack(getattr(value, field.name), launch) for field in self.fields)
+            return symbolic.joined(field.pack(getattr(value, field.name), launch) for field in self.fields)
         if self.type == "real":
-            return launch.real.type(value).tobytes()
-        return struct.pack({"int": "i", "i64": "q"}[self.type], value)
+            return symbolic.traceable(_real_bytes)(launch.real, value)
+        return symbolic.pack({"int": "i", "i64": "q"}[self.type], value)
+
+
+def _real_bytes(real: DType, value: float) -> bytes:
+    return real.type(value).tobytes()
 
 
 @dataclass(frozen=True)

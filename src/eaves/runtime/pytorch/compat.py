@@ -135,9 +135,12 @@ def views_a_leaf(tensor: Tensor) -> bool:
     return tensor.is_leaf or not _HAS_BASE or (tensor._base is not None and tensor._base.is_leaf)
 
 
-def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
-    """A native test of whether others have the same type, layout, device, dispatch keys and `requires_grad`."""
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def tensor_guard(tensors: Sequence[Tensor], shapes: Any = None, strides: Any = None) -> Callable[..., bool]:
+    """A native test of whether others have the same type, layout, device, dispatch keys and `requires_grad`.
+
+    `shapes` and `strides` may give a list for each tensor, with None for each number that is free to change.
+    """
+    return _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
 
 
 # CUDA.

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from eaves.runtime import symbolic
 from eaves.runtime.pytorch import compat
-from eaves.runtime.pytorch.signature import Call, Options, Signature, Tensors
+from eaves.runtime.pytorch.signature import Call, Options, Run, Signature, Tensors
 
 
 class Function(Protocol):
@@ -51,6 +52,8 @@ class _Wiring(NamedTuple):
 
     differentiable: int
     """How many of forward's results have a gradient."""
+    aliases_dy: bool
+    """Whether dy stands in for a tensor. A fast path takes no tensor twice, so it then gets an alias."""
     pick_saved: Picker
     pick_held: Picker
     pick_arguments: Picker
@@ -77,12 +80,13 @@ def _wire_names(
     saved = [name for name in backward.tensors if name in known and name not in omits + held + takes_dy_as]
     incoming = [f"d{name}" for name in forward.results if f"d{name}" in backward.tensors]
     outgoing = [name and (incoming[0] if name in gets_dy else f"d{name}") for name in inputs]
-    arguments = [incoming[0] if name in takes_dy_as else name for name in backward.operands]
+    arguments = ["alias" if name in takes_dy_as else name for name in backward.operands]
     return _Wiring(
         differentiable=len(incoming),
+        aliases_dy=bool(takes_dy_as),
         pick_saved=_picker(saved, known),
         pick_held=_picker(held, known),
-        pick_arguments=_picker(arguments, (*saved, *held, *incoming)),
+        pick_arguments=_picker(arguments, (*saved, *held, *incoming, "alias")),
         pick_gradients=_picker(outgoing, (incoming[0], *backward.results)),
     )
 
@@ -101,9 +105,10 @@ def _keep(ctx: Any, wiring: _Wiring, backward: Backward, values: Tensors) -> Non
     ctx.save_for_backward(*wiring.pick_saved(values))
 
 
-def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
     wiring, backward, held = ctx.kept
-    tensors = wiring.pick_arguments((*ctx.saved_tensors, *held, *incoming, None))
+    alias = incoming[0].detach() if wiring.aliases_dy else None
+    tensors = wiring.pick_arguments((*ctx.saved_tensors, *held, *incoming, alias, None))
     made = backward.function.call(tensors, backward.options)
     return wiring.pick_gradients((incoming[0], *made, None) if type(made) is tuple else (incoming[0], made, None))
 
@@ -155,18 +160,17 @@ class Recorder:
         self._apply_one = compat.autograd_function(name, _forward, _backward)
         self._apply_several = compat.autograd_function(name, _forward, _backward_unless_unused)
 
-    def record(self, run: Callable[..., Any], call: Call) -> Callable[..., Any]:
+    def record(self, run: Run, call: Call) -> Run:
         """From `run`, a function of tensors like those of `call`, to one that autograd records."""
         forward = self._signature
         wanted = [name for name in forward.tensors if getattr(getattr(call, name), "requires_grad", False)]
         backward = self._gradient(call, frozenset(wanted))
         wiring = _wire(forward, backward, (None, *wanted))
         apply = self._apply_one if wiring.differentiable == 1 else self._apply_several
-        pick_inputs = _picker(wanted, forward.tensors)
+        return symbolic.partial(_recorded, apply, _picker(wanted, forward.tensors), wiring, backward, run)
 
-        def recorded(*tensors: Any) -> Any:
-            pending = [wiring, backward, run, tensors]
-            apply(pending, *pick_inputs(tensors))  # This gives the results their `grad_fn` in place.
-            return pending[0]
 
-        return recorded
+def _recorded(apply: Run, pick_inputs: Picker, wiring: _Wiring, backward: Backward, run: Run, *tensors: Any) -> Any:
+    pending = [wiring, backward, run, tensors]
+    apply(pending, *pick_inputs(tensors))  # This gives the results their `grad_fn` in place.
+    return pending[0]

@@ -7,7 +7,8 @@ import torch
 
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch import gradient as gradients
-from eaves.runtime.pytorch.fast_path import CallCache, FastPath, Kernels, Wrapper
+from eaves.runtime.pytorch.call_cache import CallCache
+from eaves.runtime.pytorch.fast_path import FastPath, Kernels, Wrapper
 from eaves.runtime.pytorch.gradient import Gradient
 from eaves.runtime.pytorch.routing import DISPATCHER, is_recording, route
 from eaves.runtime.pytorch.signature import Call
@@ -45,7 +46,7 @@ class Operator(FastPath):
             as_given=as_given,
             check_values=check_values,
         )
-        self._fake, self._decomposition, self._dispatched = fake, decomposition, CallCache()
+        self._fake, self._decomposition, self._dispatched = fake, decomposition, CallCache(self.signature)
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, self._below_dispatcher, key)

@@ -2,6 +2,7 @@
 
 import re
 from collections import namedtuple
+from collections.abc import Callable
 from typing import Any
 
 Tensors = tuple[Any, ...]
@@ -12,6 +13,9 @@ Options = tuple[Any, ...]
 
 Call = Any
 """All of its arguments, as a named tuple with the schema's names."""
+
+Run = Callable[..., Any]
+"""A function of a call's tensors."""
 
 
 class Signature:

@@ -14,6 +14,7 @@ from eaves.ops.common.cpu.lines import Formula
 from eaves.ops.common.norm import Phase
 from eaves.runtime.dtypes import float64, int64
 from eaves.runtime.plan import Argument, CpuKernel, Plan, Tasks
+from eaves.runtime.symbolic import gcd, lcm
 from eaves.runtime.view import ceil_div, next_power_of_two
 
 # A channel is one task if it stays in the cache between its passes, and there are enough for the threads.
@@ -156,7 +157,7 @@ def _has_short_planes(plan: Plan, problem: Problem) -> bool:
 
 def _tile_of_planes(plan: Plan, plane: int) -> int:
     """The columns of as many planes as fit, and whole vectors of them if that fits too."""
-    grain = math.lcm(plane, plan.lanes)
+    grain = lcm(plane, plan.lanes)
     return TILE - TILE % (grain if grain <= TILE else plane)
 
 
@@ -165,7 +166,7 @@ def _folds(plan: Plan, problem: Problem) -> int:
     _, groups, _, lanes = problem.x.shape
     if problem.has_planes or groups > 1:
         return 1
-    wanted = max(plan.lanes // math.gcd(lanes, plan.lanes), next_power_of_two(_NARROW_VECTORS * plan.lanes // lanes))
+    wanted = max(plan.lanes // gcd(lanes, plan.lanes), next_power_of_two(_NARROW_VECTORS * plan.lanes // lanes))
     return problem.most_folds(wanted) if wanted * lanes <= TILE else 1
 
 

@@ -4,11 +4,11 @@ Narrow rows are laid side by side, and short planes are taken a whole sample at 
 columns, each of which makes a partial of its own.
 """
 
-import math
 from dataclasses import dataclass
 
 from eaves.ops.batch_norm.problem import Problem
 from eaves.runtime.gpu.geometry import VECTOR_WIDTHS, most_lanes
+from eaves.runtime.symbolic import gcd
 from eaves.runtime.view import ceil_div
 
 _SHORTEST_PLANE = 32
@@ -42,7 +42,7 @@ class Vectors:
         middle = self.problem.extents.middle
         if not self.problem.has_planes:
             return middle
-        return ceil_div(middle + (self.vec - math.gcd(middle, self.vec)), self.vec)
+        return ceil_div(middle + (self.vec - gcd(middle, self.vec)), self.vec)
 
     @property
     def step_bytes(self) -> int:
@@ -62,7 +62,7 @@ def vectorize(problem: Problem, widest: int | None = None) -> Vectors:
     views = problem.tensors.values()
     for vec in (n for n in VECTOR_WIDTHS if 1 < n <= widest):
         if lanes * repeat > 1 or not problem.has_planes:
-            folded = problem.folded(problem.most_folds(vec // math.gcd(problem.extents.width, vec)))
+            folded = problem.folded(problem.most_folds(vec // gcd(problem.extents.width, vec)))
             if all(view.has_vectors(vec) for view in folded.tensors.values()):
                 return Vectors(folded, vec, lanes, repeat)
         elif all(view.select(3, 0).has_vectors(vec) for view in views):

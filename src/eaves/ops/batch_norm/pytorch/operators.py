@@ -24,7 +24,7 @@ from eaves.runtime.pytorch.gradient import Backward
 from eaves.runtime.pytorch.operator import Operator
 from eaves.runtime.pytorch.signature import Call
 from eaves.runtime.pytorch.tensors import compute_type, fake_like
-from eaves.runtime.view import strides_like
+from eaves.runtime.view import contiguous_strides, memory_order, strides_like
 
 
 def context_of(x: Tensor, axes: tuple[int, ...], activation: Activation, uses_batch: bool) -> Context:
@@ -34,7 +34,9 @@ def context_of(x: Tensor, axes: tuple[int, ...], activation: Activation, uses_ba
 def backward_for(context: Context, wanted: Wanted, exchange: Exchange | None) -> tuple[FastPath, tuple[Any, ...]]:
     """The function that makes these gradients, and its options."""
     activation = context.activation
-    forward = context.strides, context.axes, activation.name, activation.slope, context.uses_batch
+    # Only the order matters, and with these strides all sizes have the same options.
+    strides = contiguous_strides([2] * len(context.shape), memory_order(context.shape, context.strides))
+    forward = strides, context.axes, activation.name, activation.slope, context.uses_batch
     options = *forward, wanted.x, wanted.residual, *_shape_and_dtype(wanted.weight), *_shape_and_dtype(wanted.bias)
     return (BACKWARD, options) if exchange is None or not context.uses_batch else (_SYNCHRONIZED, (*options, exchange))
 
@@ -127,7 +129,7 @@ _BACKWARD_TENSORS = (
     "Tensor? bias"
 )
 _BACKWARD_OPTIONS = (
-    "SymInt[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, bool wants_residual, "
+    "int[] strides, int[] axes, str? activation, float slope, bool uses_batch, bool wants_x, bool wants_residual, "
     "SymInt[]? dweight_shape, ScalarType? dweight_dtype, SymInt[]? dbias_shape, ScalarType? dbias_dtype"
 )
 _GRADIENTS = "(Tensor? dx, Tensor? dweight, Tensor? dbias, Tensor? dresidual)"

@@ -1,6 +1,5 @@
 """Which CPU kernels serve a problem, and how their work is cut into tasks."""
 
-import math
 from dataclasses import replace
 
 from eaves.ops.common.activations import IDENTITY
@@ -13,6 +12,7 @@ from eaves.ops.group_norm.cpu.planes import planes
 from eaves.ops.group_norm.problem import Backward, Forward, Problem, Statistics
 from eaves.runtime.dtypes import float64
 from eaves.runtime.plan import Argument, Plan, Tasks
+from eaves.runtime.symbolic import lcm
 from eaves.runtime.view import View, ceil_div
 
 # A tile is one task if it stays in the cache between its passes, and there are enough for the threads.
@@ -133,7 +133,7 @@ def _band_width(width: int, group_width: int, lanes: int) -> int:
     """As many whole groups as fit in a tile, and whole vectors too if that can be; or else one group."""
     if width <= TILE:
         return width
-    both = math.lcm(group_width, lanes)
+    both = lcm(group_width, lanes)
     return TILE // both * both or TILE // group_width * group_width or group_width
 
 

@@ -1,7 +1,7 @@
 """How a GPU's blocks and threads divide a problem: vectors, tiles and parts. tiling.cl has the picture."""
 
-import math
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple
 
 from eaves.ops.common.norm import Phase
@@ -9,6 +9,7 @@ from eaves.ops.group_norm.problem import Problem
 from eaves.runtime.dtypes import DType
 from eaves.runtime.gpu.geometry import VECTOR_WIDTHS, most_lanes, resident_blocks, shared_per_block
 from eaves.runtime.plan import Grid, Target
+from eaves.runtime.symbolic import cheapest, gcd, log2, maximum, minimum, traceable
 from eaves.runtime.view import ceil_div
 
 THREADS = 256
@@ -72,7 +73,7 @@ class Vectors:
         positions = self.problem.positions
         if not self.problem.has_planes:
             return positions // self.folds
-        return ceil_div(positions + self.vec - math.gcd(positions, self.vec), self.vec)
+        return ceil_div(positions + self.vec - gcd(positions, self.vec), self.vec)
 
     @property
     def step_bytes(self) -> int:
@@ -109,7 +110,7 @@ def vectorize(problem: Problem, real: DType, threads: int, arch: int) -> Vectors
     for vec in (n for n in VECTOR_WIDTHS if 1 < n <= most_lanes(views)):
         vectors = Vectors(problem, real, threads, arch, vec)
         if not problem.has_planes:
-            vectors = replace(vectors, folds=problem.most_folds(vec // math.gcd(problem.channels, vec)))
+            vectors = replace(vectors, folds=problem.most_folds(vec // gcd(problem.channels, vec)))
             columns = problem.as_columns(vectors.folds).values()
             if all(view.has_vectors(vec) for view in columns) and vectors.tile_widths:
                 return vectors
@@ -215,12 +216,17 @@ def fused_tiling(vectors: Vectors, target: Target) -> Tiling | None:
     whole = [t for t in _tilings(vectors, Phase.BOTH, target) if t.channels % vectors.problem.group_channels == 0]
     wide = [tiling for tiling in whole if _run_bytes(tiling) >= _NARROWEST_TILE_BYTES] or whole[-1:]
     clusters = [n for n in (1, 2, 4, _MOST_CLUSTER) if n <= target.max_cluster]
-    candidates = (replace(tiling, parts=cluster) for tiling in wide for cluster in clusters)
-    fitting = [tiling for tiling in candidates if tiling.steps <= vectors.budget.most_fused_steps]
-    if not fitting:
+    candidates = [replace(tiling, parts=cluster) for tiling in wide for cluster in clusters]
+    most_steps = vectors.budget.most_fused_steps
+    if not candidates or minimum(tuple(tiling.steps for tiling in candidates)) > most_steps:
         return None
-    best = min(fitting, key=lambda tiling: _cost(tiling, target))
+    best = cheapest(candidates, lambda tiling: _if_within(tiling.steps, most_steps, _cost(tiling, target)))
     return replace(best, most_shared_bytes=shared_per_block(target, best.min_blocks))
+
+
+@traceable
+def _if_within(steps: int, most_steps: int, cost: float) -> float:
+    return cost if steps <= most_steps else inf
 
 
 def reduce_tiling(vectors: Vectors, target: Target) -> Tiling:
@@ -253,7 +259,7 @@ def _streaming(vectors: Vectors, phase: Phase, target: Target) -> Tiling:
     """The tiles of a launch that runs one pass: those that read the longest runs of memory."""
     tilings, problem = _tilings(vectors, phase, target), vectors.problem
     if problem.has_planes:
-        return min(tilings, key=lambda each: _cost(each, target))
+        return cheapest(tilings, lambda each: _cost(each, target))
     within_sample = [tiling for tiling in tilings if problem.channels % tiling.channels == 0]
     return max(within_sample, key=lambda each: each.busy_share * min(_run_bytes(each), 256 + each.channels / 8))
 
@@ -271,10 +277,10 @@ def _cost(tiling: Tiling, target: Target) -> float:
     """A rough relative time. It is low where all threads have work, and about the best number of steps of it."""
     vectors, problem = tiling.vectors, tiling.vectors.problem
     best_steps = _PLANE_REDUCE_STEPS if tiling.phase != Phase.BOTH else vectors.budget.steps
-    length = 1 + abs(math.log2(tiling.steps / best_steps)) / 6
+    length = 1 + abs(log2(tiling.steps / best_steps)) / 6
     # A cluster's barrier weighs more on the short blocks of planes.
-    exchange = 1 if tiling.parts == 1 else 1.1 + math.log2(tiling.parts) / (8 if problem.has_planes else 50)
-    idle = max(target.units / (tiling.tiles * tiling.parts), 1) ** 0.5
+    exchange = 1 if tiling.parts == 1 else 1.1 + log2(tiling.parts) / (8 if problem.has_planes else 50)
+    idle = maximum(target.units / (tiling.tiles * tiling.parts), 1) ** 0.5
     # Neighbouring threads should read whole pairs of sectors.
     if problem.has_planes:
         scatter = 1.2 if tiling.down < min(4, vectors.rows) else 1

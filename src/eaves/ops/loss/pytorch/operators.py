@@ -10,11 +10,12 @@ from eaves.ops.loss import planner
 from eaves.ops.loss.planner import Arrays, BackwardArrays
 from eaves.ops.loss.problem import Options
 from eaves.ops.loss.pytorch import decomposition
-from eaves.runtime.pytorch.fast_path import FastPath, Run
+from eaves.runtime import symbolic
+from eaves.runtime.pytorch.fast_path import FastPath
 from eaves.runtime.pytorch.gradient import Backward
 from eaves.runtime.pytorch.operator import Operator
 from eaves.runtime.pytorch.routing import KERNELS, is_recording, route
-from eaves.runtime.pytorch.signature import Call, Tensors, fields_of
+from eaves.runtime.pytorch.signature import Call, Run, Tensors, fields_of
 from eaves.runtime.pytorch.tensors import compute_type, fake_like
 
 _OPTIONS = (
@@ -33,18 +34,14 @@ def _forward_kernels(call: Call) -> "partial[Any]":
 
 def _check_targets(run: Run, call: Call) -> Run:
     """On the CPU, a target that is no class is an error. It makes its row NaN, so only a NaN calls for a search."""
-    if not call.x.is_cpu:
-        return run
-    options = fields_of(call, Options)
-    classes = call.x.shape[options.class_axis(call.x.ndim)]
+    return symbolic.partial(_run_checked, run, fields_of(call, Options)) if call.x.is_cpu else run
 
-    def checked(x: Tensor, target: Tensor, weight: Tensor | None) -> Any:
-        y, _, _ = results = run(x, target, weight)
-        if math.isnan((y.sum() if y.ndim else y).item()):
-            planner.checked_target(target, options, classes)
-        return results
 
-    return checked
+def _run_checked(run: Run, options: Options, x: Tensor, target: Tensor, weight: Tensor | None) -> Any:
+    y, _, _ = results = run(x, target, weight)
+    if math.isnan((y.sum() if y.ndim else y).item()):
+        planner.checked_target(target, options, x.shape[options.class_axis(x.ndim)])
+    return results
 
 
 def _fake_forward(call: Call) -> tuple[Tensor | None, ...]:

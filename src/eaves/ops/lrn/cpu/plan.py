@@ -53,7 +53,7 @@ def _launch_tiles(plan: Plan, problem: Problem, outer: int) -> bool:
     if counts[-1] > 1 or reach * itemsize > REACH_BYTES or longest < reach:
         return False
 
-    problem = problem.with_views(dict(zip(problem.views, merged, strict=True)).__getitem__)
+    problem = problem.with_merged(merged)
     piece = _round_down(_even_share(problem.shape[-1], longest) + plan.lanes - 1, plan.lanes)
     tile_shape = (*(sides.get(axis, 1) for axis in range(outer)), piece)
     plan.launch(

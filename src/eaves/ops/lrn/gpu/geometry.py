@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from eaves.ops.lrn.problem import ANY_BETA, Problem
@@ -192,7 +193,7 @@ def _best_tile(extents: Sequence[int], halos: Sequence[Halo], threads: int, thre
             yield [TileAxis(ceil_div(extents[0], room), room, room)]
             return
         limits = [room, *(1 << shift for shift in reversed(range(room.bit_length())))]
-        for cover in dict.fromkeys(_cover(extents[axis], halos[axis], limit) for limit in limits):
+        for cover, _ in groupby(_cover(extents[axis], halos[axis], limit) for limit in limits):
             if cover is not None:
                 yield from (
                     [*outer, cover] for outer in (candidates(axis - 1, room // cover.threads) if axis else [[]])

@@ -1,12 +1,11 @@
 """The geometry of along_time.cl and dilated.cl: short filters over arrays that hold time fastest."""
 
-import math
-
 from eaves.ops.row_conv.gpu.arguments import BLOCK_SIZE, flags, inputs
 from eaves.ops.row_conv.gpu.spans import fills_spans
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Targets
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, resident_blocks, widest_vector
 from eaves.runtime.plan import Argument, Grid, Plan
+from eaves.runtime.symbolic import gcd
 from eaves.runtime.view import View, ceil_div
 
 ALONG_TIME, ALONG_TIME_BACKWARD = (kernel_beside(__file__, name) for name in ("along_time", "along_time_backward"))
@@ -62,7 +61,7 @@ def _outdoes_spans(problem: Problem, most_taps: int) -> bool:
 
 def _vector(problem: Problem, *others: View | None) -> int:
     widest = widest_vector([view.permute((0, 2, 1)) for view in (problem.x, *others) if view])
-    return math.gcd(widest, problem.dilation) if problem.is_dilated else widest
+    return gcd(widest, problem.dilation) if problem.is_dilated else widest
 
 
 def _dilated_items(problem: Problem, vec: int, is_backward: bool) -> int:

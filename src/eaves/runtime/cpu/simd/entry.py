@@ -25,6 +25,7 @@ from eaves.runtime.cpu.simd.value import (
 )
 from eaves.runtime.dtypes import NAMES
 from eaves.runtime.plan import Argument, GpuKernel, Launch, Scalar
+from eaves.runtime.symbolic import example
 from eaves.runtime.view import View
 
 # A launch is one block of 64-bit words: these, then the kernel's arguments. Only pool.py reads the last three.
@@ -37,7 +38,7 @@ def form_of(argument: Argument) -> Hashable:
         return NAMES[argument.dtype], argument.ndim, _has_unit_stride(argument)
     if isinstance(argument, tuple):
         return getattr(argument, "_fields", None), *map(form_of, argument)
-    return "float" if isinstance(argument, Scalar) else type(argument).__name__
+    return "float" if isinstance(argument, Scalar) else type(example(argument)).__name__
 
 
 def trace(launch: Launch) -> str:
@@ -77,9 +78,9 @@ class Words:
     def write(self, word: Operand, value: Operand) -> None:
         Trace.builder.store(_word(value), self._pointer_to(word))
 
-    def reader(self) -> Callable[[], Value]:
+    def reader(self, first: Value) -> Callable[[], Value]:
         """Gives the next word each time that the emitted code comes by."""
-        cursor = Var(0)
+        cursor = Var(first)
 
         def read_next() -> Value:
             word = self.read(cursor)
@@ -144,7 +145,7 @@ def _unpack(argument: Argument, next_word: Callable[[], Value]) -> Any:
     if isinstance(argument, tuple):
         make = getattr(argument, "_make", tuple)  # A named tuple stays one.
         return make(_unpack(item, next_word) for item in argument)
-    if isinstance(argument, float | Scalar):
+    if isinstance(example(argument), float | Scalar):
         return real(next_word().bitcast(F64))
     if isinstance(argument, bool):
         return next_word() != 0
