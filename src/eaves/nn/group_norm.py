@@ -15,9 +15,10 @@ from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.ops.group_norm import api
 from eaves.ops.group_norm.planner import Arrays
-from eaves.ops.group_norm.pytorch import autograd
+from eaves.ops.group_norm.pytorch import autograd, fork
 from eaves.runtime import checks
 from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.routing import KERNELS, is_recording, route
 from eaves.runtime.pytorch.tensors import autocast_type, float_type, in_order_of
 
 
@@ -122,6 +123,17 @@ def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, 
     x = x if result.keeps_order else x.contiguous()
     arrays = Arrays(x, None, residual, module.weight, module.bias, checked_eps(module.eps))
     return autograd.forward(arrays, options, result.dtype, False)
+
+
+def normalize_and_fork(
+    module: Any, x: Tensor, residual: Tensor | None, activation: Any, result: Result
+) -> tuple[Tensor, Tensor | None]:
+    """`normalize`, with the twin of x where backward can take one: see fork.py."""
+    is_usual = isinstance(module, nn.GroupNorm) and residual is None and (result.keeps_order or x.is_contiguous())
+    if not (is_usual and is_recording((x,)) and route(x, module.weight, module.bias) == KERNELS):
+        return normalize(module, x, residual, activation, result), None
+    arrays = Arrays(x, None, None, module.weight, module.bias, checked_eps(module.eps))
+    return fork.forward(arrays, api.checked_options(module.num_groups, 1, activation), result.dtype)
 
 
 @compat.constant_under_compile

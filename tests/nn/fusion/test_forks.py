@@ -1,4 +1,4 @@
-"""A batch norm's backward adds the gradient of a second consumer, and nothing that a caller can see changes."""
+"""A norm's backward adds the gradient of a second consumer, and nothing that a caller can see changes."""
 
 import copy
 
@@ -64,6 +64,17 @@ def pre_activation_network():
     return nn.Sequential(PreActivation(), PreActivation(), PreActivation())
 
 
+def with_group_norms(model):
+    for block in model.modules():
+        if isinstance(block, Block):
+            block.bn, block.bn2 = nn.GroupNorm(2, WIDTH), nn.GroupNorm(1, WIDTH, affine=False)
+    return model
+
+
+def group_norm_network():
+    return with_group_norms(pre_activation_network())
+
+
 def addends_in(step):
     with operator_calls("batch_norm_fork_backward") as calls:
         step()
@@ -86,6 +97,13 @@ def test_the_norm_adds_the_second_gradient(as_if_large, build, addends):
     assert addends_in(lambda: compare(original, converted, x)) == addends
     assert addends_in(lambda: compare(original.eval(), converted.eval(), x)) == (0, 0)
     assert addends_in(lambda: compare(original.train(), eaves.nn.revert(converted).train(), x)) == (0, 0)
+
+
+def test_a_group_norm_adds_the_second_gradient(as_if_large):
+    original, converted, x = channels_last_pair(group_norm_network(), as_if_large)
+    with operator_calls("group_norm_backward") as calls:
+        compare(original, converted, x)
+    assert sum(call.dx_addend is not None for call in calls) == 2
 
 
 def returned_after_both_consumers(self, x):
@@ -151,8 +169,9 @@ def three_consumers(self, x):
         three_consumers,
     ],
 )
-def test_unusual_consumers(as_if_large, forward):
-    compare(*channels_last_pair(block_with(forward), as_if_large))
+@pytest.mark.parametrize("norms", [lambda model: model, with_group_norms], ids=["batch", "group"])
+def test_unusual_consumers(as_if_large, forward, norms):
+    compare(*channels_last_pair(norms(block_with(forward)), as_if_large))
 
 
 @pytest.mark.parametrize("between", [lambda features: features[0].add_(1), list.reverse], ids=["written", "reordered"])
@@ -170,7 +189,7 @@ def test_a_hook_on_a_block_sees_the_whole_gradient(as_if_large):
     assert_equal_in_float64(*seen)
 
 
-@pytest.mark.parametrize("build", [residual_network, pre_activation_network, Dense])
+@pytest.mark.parametrize("build", [residual_network, pre_activation_network, group_norm_network, Dense])
 def test_second_derivatives(as_if_large, build):
     *models, x = channels_last_pair(build(), as_if_large)
 
@@ -183,7 +202,9 @@ def test_second_derivatives(as_if_large, build):
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing(as_if_large, use_reentrant):
-    *models, x = channels_last_pair(nn.Sequential(residual_network(), pre_activation_network(), Dense()), as_if_large)
+    *models, x = channels_last_pair(
+        nn.Sequential(residual_network(), pre_activation_network(), group_norm_network(), Dense()), as_if_large
+    )
     for model in models:
         checkpoint(model, x.requires_grad_(), use_reentrant=use_reentrant).sin().sum().backward()
     assert_equal_in_float64(*[[each.grad for each in model.parameters()] for model in models])
@@ -192,6 +213,7 @@ def test_checkpointing(as_if_large, use_reentrant):
 def test_compiled_and_exported(as_if_large):
     stem = nn.Sequential(nn.BatchNorm2d(WIDTH), nn.ReLU(), nn.MaxPool2d(3, 1, 1), conv(), nn.BatchNorm2d(WIDTH))
     model = nn.Sequential(stem, Residual(), Residual(project=True), PreActivation(), PreActivation(), Dense())
+    model.insert(1, group_norm_network())
     original, converted, x = channels_last_pair(model, as_if_large)
     exported = torch.export.export(copy.deepcopy(converted), (x,))
     assert "ops.eaves" not in exported.graph_module.code

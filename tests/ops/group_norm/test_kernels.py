@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from backends import FLOATS, bfloat16, float16, float32, float64, placed, random
+from backends import FLOATS, bfloat16, float16, float32, float64, like, placed, random
 from batch_norm_cases import NATIVE, channels_last, on, steps_of
 from group_norm_cases import Case
 
 import eaves
+from eaves.ops.group_norm import planner, reference
+from eaves.runtime.accuracy import assert_close
 
 ON_GPUS = on("opencl", "cuda", "cupy")
 
@@ -43,6 +45,22 @@ def test_a_large_sample_is_split(backend, layout):
     for launches in Case(layout(random((1, 8, 384, 384))), 2, "silu").check(backend):
         # A GPU with few multiprocessors makes few parts, which the second launch merges for itself.
         assert passes_of(launches) in (["reduce", "merge", "apply"], ["reduce", "apply"])
+
+
+@pytest.mark.sanitize
+@on("opencl", "cupy")
+@pytest.mark.parametrize("make", [lambda: random((3, 6, 7, 5)), lambda: last((1, 16, 128, 129), bfloat16)])
+def test_backward_adds_the_gradient_of_a_second_consumer(backend, make):
+    x = make()
+    dy, addend, weight = like(x, x.dtype, seed=1), like(x, x.dtype, seed=2), random(x.shape[1:2])
+    held = backend.put(x)
+    y, saved = eaves.group_norm(held, 2, backend.put(weight), activation="silu", return_saved=True)
+    arrays = planner.BackwardArrays(held, backend.put(dy), saved._statistics, None, saved._eps, backend.put(addend))
+    dx, dweight, *_ = planner.backward(*arrays, saved._options, saved._dtype, saved._had)
+    _, expected_saved = reference.group_norm(x, 2, weight, activation="silu", return_saved=True)
+    expected = reference.group_norm_backward(dy, x, expected_saved, y=backend.get(y))
+    assert_close(backend.get(dx), expected.dx.blended(addend, accumulate=1))
+    assert_close(backend.get(dweight), expected.dweight)
 
 
 @pytest.mark.sanitize

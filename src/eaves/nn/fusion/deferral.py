@@ -242,7 +242,7 @@ class Deferral:
         pending.norm, pending.module, pending.x, pending.earlier = norm, module, prepared, earlier
         if forks_input and prepared is x.result:
             pending.source = x
-        elif can_fork:
+        elif can_fork and not norm.has_choice:
             pending.may_fork = neighbours.is_large(prepared, _FORK_SIZES)
         return pending
 
@@ -384,14 +384,14 @@ class Deferral:
         is_lent = residual is not None and not pending.owns_residual
         if is_lent and norm.keeps_residual(pending.activation) and torch.is_grad_enabled():
             residual = residual.clone()  # Backward reads it again, and other code is free to overwrite it.
+        forked = pending.source or (wants_twin and pending)
+        choice: tuple[Any, ...] = ()
         if norm.has_choice:
             is_only = consumer is not None and not pending.is_shared
-            result = group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x)
-            return norm.run(module, x, residual, pending.activation, result)
-        forked = pending.source or (wants_twin and pending)
+            choice = (group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x),)
         if not forked:
-            return norm.run(module, x, residual, pending.activation)
-        y, twin = norm.run_and_fork(module, x, residual, pending.activation, forked is not pending)
+            return norm.run(module, x, residual, pending.activation, *choice)
+        y, twin = norm.run_and_fork(module, x, residual, pending.activation, *(choice or [forked is not pending]))
         forked.fork = None if twin is None else Fork(twin, is_input=forked is not pending)
         return y
 

@@ -1,6 +1,6 @@
-"""Handing a batch norm's twin to a tensor's second consumer, so that the norm's backward adds the two gradients.
+"""Handing a norm's twin to a tensor's second consumer, so that the norm's backward adds the two gradients.
 
-ops/batch_norm/pytorch/fork.py makes the twins. Only the layers and adds that a `Deferral` runs itself ever get one.
+Each norm's pytorch/fork.py makes the twins. Only the layers and adds that a `Deferral` runs itself ever get one.
 """
 
 import operator

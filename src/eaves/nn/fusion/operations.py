@@ -26,7 +26,8 @@ class Norm(NamedTuple):
     is_linear: bool = False
     """Whether it is a convolution. That takes no residual, and is a linear layer to a norm before it."""
     run_and_fork: Any = None
-    """`run`, if it can also give a twin: see forks.py. It takes whether that is the twin of x."""
+    """`run`, if it can also give a twin: see forks.py. It also takes whether that is the twin of x, unless the norm
+    `has_choice`: then it always is."""
     run_pair: Any = None
     """Runs it with an earlier norm of its kind as the residual, if that can be: see `batch_norm.normalize_pair`."""
     cancels_bias: Any = None
@@ -47,7 +48,13 @@ BATCH_NORM = Norm(
     run_pair=batch_norm.normalize_pair,
     cancels_bias=batch_norm.cancels_bias,
 )
-GROUP_NORM = Norm(group_norm.prepare, group_norm.normalize, has_choice=True, cancels_bias=group_norm.cancels_bias)
+GROUP_NORM = Norm(
+    group_norm.prepare,
+    group_norm.normalize,
+    has_choice=True,
+    run_and_fork=group_norm.normalize_and_fork,
+    cancels_bias=group_norm.cancels_bias,
+)
 CONV1D = Norm(conv1d.prepare, conv1d.convolve, is_linear=True)
 BIAS = Norm(lambda module, x: x, neighbours.add_bias)
 """What is left to do of a convolution that ran without its bias."""

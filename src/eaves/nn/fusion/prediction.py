@@ -69,7 +69,7 @@ class _DryRun(Deferral):
         self._obstacles: dict[Deferred, str] = {}
         self._read: set[Deferred] = set()
         self._forkable: set[Deferred] = set()
-        """The inputs and results of batch norms."""
+        """The inputs of norms, and the results of batch norms."""
 
     def start(self, module: nn.Module) -> None:
         methods = self._methods(module)
@@ -101,7 +101,9 @@ class _DryRun(Deferral):
         if norm.run_and_fork is not None:
             if isinstance(x, Deferred) and x.parts is not None:
                 self._needs(self._stack)  # The list of tensors may be kept by any of the callers.
-            self._forkable.update(each for each in (x, deferred) if isinstance(each, Deferred))
+            self._forkable.update(
+                each for each in (x, None if norm.has_choice else deferred) if isinstance(each, Deferred)
+            )
         self._involve(deferred)
         return deferred
 

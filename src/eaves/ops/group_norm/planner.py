@@ -33,6 +33,8 @@ class BackwardArrays(NamedTuple):
     statistics: Any
     residual: Any
     eps: Any
+    dx_addend: Any = None
+    """Only a GPU takes one. See pytorch/fork.py."""
 
 
 class Options(NamedTuple):
@@ -85,10 +87,12 @@ def backward(
     plan: Plan, arrays: BackwardArrays, /, options: Options, dtype: DType, wanted: Wanted
 ) -> tuple[View | None, ...]:
     """Returns dx, dweight, dbias and dresidual. `dtype` is that of forward's result."""
-    x, dy, saved, residual, eps = arrays
+    x, dy, saved, residual, eps, dx_addend = arrays
     axis = check_forward(Arrays(x, residual=residual), options, dtype)
     channels = x.shape[axis]
     checks.shape("dy", dy, x.shape)
+    checks.shape("dx_addend", dx_addend, x.shape)
+    checks.dtype("dx_addend", dx_addend, x.dtype)
     checks.shape("statistics", saved, (Statistics.size(x.shape[0], options.groups, channels),))
     plan.compute_in(x.dtype, dtype)
     if saved.dtype != plan.real:
@@ -102,9 +106,8 @@ def backward(
             fill(plan, sums, 0.0)
     elif any(results):
         layout = Layout(plan, x, axis)
-        problem = _problem(
-            layout, options, eps, {"x": x, "dy": dy, "residual": residual}, {"dx": dx, "dresidual": dresidual}
-        )
+        read = {"x": x, "dy": dy, "residual": residual, "dx_addend": dx_addend}
+        problem = _problem(layout, options, eps, read, {"dx": dx, "dresidual": dresidual})
         step = Backward(Statistics.within(gapless(plan, saved), channels), dweight, dbias)
         plan.back_end(__package__).backward(plan, problem, step)
         layout.finish()

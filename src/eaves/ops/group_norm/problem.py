@@ -43,7 +43,7 @@ class Problem:
     """The tensors of one direction, and the formula that links them."""
 
     tensors: Mapping[str, View]
-    """`x`, and whichever of `residual`, `out`, `dy`, `dx` and `dresidual` there are."""
+    """`x`, and whichever of `residual`, `out`, `dy`, `dx_addend`, `dx` and `dresidual` there are."""
     groups: int
     """In one sample."""
     has_planes: bool
@@ -90,6 +90,10 @@ class Problem:
 
     def only(self, *names: str) -> "Problem":
         return replace(self, tensors={name: view for name, view in self.tensors.items() if name in names})
+
+    def without_addend(self) -> "Problem":
+        """What backward's first pass needs."""
+        return self.only(*self.tensors.keys() - {"dx_addend"})
 
     def as_rows(self) -> dict[str, View] | None:
         """The tensors as (samples, channels * positions), if each sample lies in that order without gaps."""

@@ -1,23 +1,25 @@
 // The gradients, in two passes over each tile: one for the sums of dz and of dz * (x - mean), and one to write dx and
 // dresidual. gradient.cl has the formula, and tiling.cl says how the work is divided.
+//
+// With ADDS_TO_DX, x has a second consumer, and the `addend` is that one's gradient.
 
 #include "groups.cl"
 #include "gradient.cl"
 
 typedef struct {
-    GLOBAL const x_t *x;
+    GLOBAL const x_t *x, *addend;
     GLOBAL const dy_t *dy;
     GLOBAL const y_t *residual;
     GLOBAL x_t *dx;
     GLOBAL y_t *dresidual;
     LOCAL x_t *x_cache;
     LOCAL dy_t *dy_cache;
-    Offsets x_offsets, dy_offsets, residual_offsets, dx_offsets;
+    Offsets x_offsets, dy_offsets, residual_offsets, addend_offsets, dx_offsets;
 } Tensors;
 
 // The inputs of ITEMS steps. A thread starts all their loads before it uses the first.
 typedef struct {
-    Raw x[ITEMS], dy[ITEMS], residual[ITEMS];
+    Raw x[ITEMS], dy[ITEMS], residual[ITEMS], addend[ITEMS];
 } Batch;
 
 // One step's vectors.
@@ -42,6 +44,14 @@ INLINE void load_batch(Batch *batch, const Coordinates at, const Tensors tensors
         }
         if (RESIDUAL) batch->residual[i] = fetch_at(tensors.residual, tensors.residual_offsets, step);
     }
+}
+
+INLINE void load_second_pass(Batch *batch, const Coordinates at, const Tensors tensors, int first, int cached)
+{
+    load_batch(batch, at, tensors, first, cached);
+    EACH(i, ITEMS)
+        if (ADDS_TO_DX && first + i < at.steps)
+            batch->addend[i] = fetch_at(tensors.addend, tensors.addend_offsets, first + i);
 }
 
 INLINE Terms terms_of(const Batch *batch, const int i, const Tensors tensors, const Vec *coefficients, real slope)
@@ -92,6 +102,7 @@ INLINE void write_batch(const Batch *batch, const Tile tile, const Coordinates a
         EACH_LANE(lane) {
             dx.at[lane] = dx_of(terms.dz.at[lane], terms.centred.at[lane], coefficients[GAIN].at[lane],
                                 coefficients[OFFSET].at[lane], coefficients[PROJECTION].at[lane]);
+            if (ADDS_TO_DX) dx.at[lane] += unpack(tensors.addend, batch->addend[i]).at[lane];
         }
         const i64 offset = offset_at(tensors.dx_offsets, step);
         if (tensors.dx) store_lanes(tensors.dx + offset, lanes_at(tile, at, step), dx);
@@ -101,9 +112,10 @@ INLINE void write_batch(const Batch *batch, const Tile tile, const Coordinates a
 
 // `dresidual` has the strides of `dx`, and either may be null. `partials` holds `sources` sums for each group.
 // `parameter_terms`, unless null, gets the terms of dbias and dweight as (parts, samples, channels).
-KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const y_t *residual, GLOBAL x_t *dx,
-                GLOBAL y_t *dresidual, Strides x_strides, Strides dy_strides, Strides residual_strides,
-                Strides dx_strides, Shape shape, Division division, GLOBAL Stored *partials, int sources,
+KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const y_t *residual, GLOBAL const x_t *addend,
+                GLOBAL x_t *dx, GLOBAL y_t *dresidual, Strides x_strides, Strides dy_strides, Strides residual_strides,
+                Strides addend_strides, Strides dx_strides, Shape shape, Division division,
+                GLOBAL Stored *partials, int sources,
                 GLOBAL Stored *parameter_terms, GLOBAL const real *saved_mean, GLOBAL const real *saved_var,
                 GLOBAL const real *saved_weight, GLOBAL const real *saved_bias, real eps, real slope)
 {
@@ -113,16 +125,17 @@ KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const y_t *re
     const Coordinates at = coordinates_of_thread(tile, division, shape);
     const Channel channel = channel_of_thread(tile, shape);
     LOCAL x_t *x_cache = (LOCAL x_t *)(memory + BUFFER_BYTES);
-    const Tensors tensors = {x, dy, residual, dx, dresidual, x_cache,
+    const Tensors tensors = {x, addend, dy, residual, dx, dresidual, x_cache,
                              (LOCAL dy_t *)(x_cache + tile.cached_steps * BLOCK_SIZE * VEC),
                              offsets_in(x_strides, tile, at), offsets_in(dy_strides, tile, at),
-                             offsets_in(residual_strides, tile, at), offsets_in(dx_strides, tile, at)};
+                             offsets_in(residual_strides, tile, at), offsets_in(addend_strides, tile, at),
+                             offsets_in(dx_strides, tile, at)};
     launch_dependents();
 
     // APPLY's first loads are in flight while the previous launch ends, which writes none of them.
     int first = last_batch(at, division, ITEMS);
     Batch batch;
-    if (PHASE == APPLY) load_batch(&batch, at, tensors, first, 0);
+    if (PHASE == APPLY) load_second_pass(&batch, at, tensors, first, 0);
     real mean = 0, var = 0, weight = 0, bias = 0;
     if (channel.exists) {
         mean = saved_mean[channel.group], var = saved_var[channel.group];
@@ -160,7 +173,7 @@ KERNEL backward(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL const y_t *re
         first -= ITEMS;
     }
     for (; first >= 0; first -= ITEMS) {
-        load_batch(&batch, at, tensors, first, tile.cached_steps);
+        load_second_pass(&batch, at, tensors, first, tile.cached_steps);
         write_batch(&batch, tile, at, tensors, first, coefficients, slope);
     }
 }

@@ -74,7 +74,7 @@ def backward(plan: Plan, problem: Problem, step: Backward) -> None:
     else:
         vectors = tilings.vectorize(problem, plan.real, _threads(plan), plan.target.arch)
         first = tilings.fused_tiling(vectors, plan.target) if problem.has_results else None
-        first = first or tilings.reduce_tiling(vectors, plan.target)
+        first = first or tilings.reduce_tiling(replace(vectors, problem=problem.without_addend()), plan.target)
         terms, partials = parameter_terms(first.parts * problem.samples), _partials(plan, first)
         _launch_tiles(plan, first, partials, saved | {"parameter_terms": terms})
         if first.phase == Phase.REDUCE and problem.has_results:
@@ -88,12 +88,16 @@ def _launch_tiles(plan: Plan, tiling: Tiling, partials: View | None, parameters:
     vectors, problem = tiling.vectors, tiling.vectors.problem
     constants = {"PHASE": tiling.phase, "PLANES": problem.has_planes, "RAGGED": vectors.is_ragged, "VEC": vectors.vec}
     constants |= {"ITEMS": vectors.budget.items, "BUFFER_BYTES": tiling.buffer_bytes}
-    strides = _strides(problem, problem.tensors)
+    addends = {"addend": problem.tensors.get("dx_addend")} if problem.is_backward else {}
+    constants |= {"ADDS_TO_DX": addend is not None for addend in addends.values()}
+    strides = _strides(problem, problem.tensors) | {
+        name: view.strides if view else () for name, view in addends.items()
+    }
     plan.launch(
         BACKWARD if problem.is_backward else FORWARD,
         tiling.grid,
         constants | _formula(problem),
-        **_tensors(problem, problem.tensors),
+        **_tensors(problem, problem.tensors) | addends,
         **{f"{name}_strides": Strides(*each) for name, each in strides.items()},
         shape=Shape(problem.samples, problem.channels, problem.positions, problem.group_channels),
         division=tiling.division,

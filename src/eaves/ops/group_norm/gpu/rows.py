@@ -42,7 +42,7 @@ class RowTeams:
 def row_teams(problem: Problem, target: Target) -> RowTeams | None:
     """The launch, if the planes are short and a group fits in the registers of one block."""
     tensors = problem.as_rows()
-    if tensors is None or problem.positions > _LONGEST_PLANE:
+    if tensors is None or problem.positions > _LONGEST_PLANE or "dx_addend" in tensors:
         return None
     size, views = problem.group_size, list(tensors.values())
     vec = widest_vector(views, min(most_lanes(views), size & -size))

@@ -82,14 +82,14 @@ class Vectors:
 
     @property
     def budget(self) -> Budget:
-        problem = self.problem
+        problem, has_addend = self.problem, "dx_addend" in self.problem.tensors
         if not problem.has_planes and problem.is_backward:
-            items = 2 if "residual" in problem.tensors or self.arch >= 120 else 4  # More would spill.
+            items = 2 if "residual" in problem.tensors or has_addend or self.arch >= 120 else 4  # More would spill.
             return Budget(registers=128, items=items, steps=20, most_fused_steps=26)
         if not problem.has_planes:
             return Budget(registers=128, items=4 if "residual" in problem.tensors else 8, steps=22, most_fused_steps=44)
         if problem.is_backward:
-            items, steps = (2, 6) if self.is_ragged else (4, 8)
+            items, steps = (2, 6) if self.is_ragged or has_addend else (4, 8)
             return Budget(registers=80, items=items, steps=steps, most_fused_steps=24)
         # Volta spills with 64 registers.
         return Budget(registers=80 if self.is_ragged or self.arch == 70 else 64, items=4, steps=9, most_fused_steps=24)

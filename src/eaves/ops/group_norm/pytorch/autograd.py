@@ -62,4 +62,4 @@ def backward(x: Tensor, dy: Any, saved: Saved, wanted: Wanted) -> tuple[Tensor |
         for each in (wanted.weight, wanted.bias)
     ]
     options = *settings_of(saved._options, saved._dtype), wanted.x, wanted.residual, *types
-    return BACKWARD.call((x, dy, statistics, residual, None, None, saved._eps), options)
+    return BACKWARD.call((x, dy, statistics, residual, None, None, None, saved._eps), options)

@@ -87,8 +87,11 @@ def backward(call: Call) -> tuple[Tensor | None, ...]:
 
     dnormal = dz * weight
     dnormal = dnormal - (groups.total(dnormal) + normal * groups.total(dnormal * normal)) / groups.size
+    dx = dnormal * inverse_deviation
+    if call.dx_addend is not None:
+        dx = dx + groups.split(call.dx_addend)
     return (
-        groups.joined(dnormal * inverse_deviation, call.x.dtype) if call.wants_x else None,
+        groups.joined(dx, call.x.dtype) if call.wants_x else None,
         None if call.dweight_dtype is None else groups.channel_total(dz * normal).to(call.dweight_dtype),
         None if call.dbias_dtype is None else groups.channel_total(dz).to(call.dbias_dtype),
         groups.joined(dz, call.dtype) if call.wants_residual else None,

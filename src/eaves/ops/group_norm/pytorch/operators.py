@@ -59,6 +59,8 @@ FORWARD = Operator(
 
 
 def _backward_kernels(call: Call) -> "partial[Any]":
+    if call.dx_addend is not None and call.x.is_cpu:
+        return partial(decomposition.backward, call)
     shape = (Groups(call).channels,)
     weight, bias = (dtype and Form(shape, NUMPY_TYPES[dtype]) for dtype in (call.dweight_dtype, call.dbias_dtype))
     wanted = Wanted(call.wants_x, weight, bias, call.wants_residual)
@@ -81,7 +83,7 @@ def _fake_backward(call: Call) -> tuple[Tensor | None, ...]:
 # The kernels find the parameters among the statistics. Only second derivatives need the tensors themselves.
 BACKWARD = Operator(
     "group_norm_backward(Tensor x, Tensor dy, Tensor statistics, Tensor? residual, Tensor? weight, Tensor? bias, "
-    f"Scalar eps, {_SETTINGS}, bool wants_x, bool wants_residual, ScalarType? dweight_dtype, "
+    f"Tensor? dx_addend, Scalar eps, {_SETTINGS}, bool wants_x, bool wants_residual, ScalarType? dweight_dtype, "
     "ScalarType? dbias_dtype) -> (Tensor? dx, Tensor? dweight, Tensor? dbias, Tensor? dresidual)",
     kernels=_backward_kernels,
     fake=_fake_backward,
