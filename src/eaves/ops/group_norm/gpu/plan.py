@@ -88,16 +88,15 @@ def _launch_tiles(plan: Plan, tiling: Tiling, partials: View | None, parameters:
     vectors, problem = tiling.vectors, tiling.vectors.problem
     constants = {"PHASE": tiling.phase, "PLANES": problem.has_planes, "RAGGED": vectors.is_ragged, "VEC": vectors.vec}
     constants |= {"ITEMS": vectors.budget.items, "BUFFER_BYTES": tiling.buffer_bytes}
-    addends = {"addend": problem.tensors.get("dx_addend")} if problem.is_backward else {}
-    constants |= {"ADDS_TO_DX": addend is not None for addend in addends.values()}
-    strides = _strides(problem, problem.tensors) | {
-        name: view.strides if view else () for name, view in addends.items()
-    }
+    tensors, strides = _tensors(problem, problem.tensors), _strides(problem, problem.tensors)
+    if problem.is_backward:
+        addend = tensors["addend"] = problem.tensors.get("dx_addend")
+        constants["ADDS_TO_DX"], strides["addend"] = addend is not None, addend.strides if addend else ()
     plan.launch(
         BACKWARD if problem.is_backward else FORWARD,
         tiling.grid,
         constants | _formula(problem),
-        **_tensors(problem, problem.tensors) | addends,
+        **tensors,
         **{f"{name}_strides": Strides(*each) for name, each in strides.items()},
         shape=Shape(problem.samples, problem.channels, problem.positions, problem.group_channels),
         division=tiling.division,

@@ -17,6 +17,17 @@ class Strides(NamedTuple):
     channel: int = 0
 
 
+class Rows(NamedTuple):
+    """A `range` of rows, whose ends may be symbols."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 class Tiling(NamedTuple):
     first_row: int
     stop_row: int

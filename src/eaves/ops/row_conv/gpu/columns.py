@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from eaves.ops.row_conv.gpu.arguments import BLOCK_SIZE, Tiling, flags, grid_of, inputs
+from eaves.ops.row_conv.gpu.arguments import BLOCK_SIZE, Rows, Tiling, flags, grid_of, inputs
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Targets
 from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, resident_blocks, widest_vector
@@ -74,7 +74,7 @@ def slide_backward(
     problem: Problem,
     dy: View,
     targets: Targets,
-    rows: range,
+    rows: Rows,
     *,
     accumulate: float = 0.0,
     earlier: View | None = None,
@@ -95,13 +95,13 @@ def slide_backward(
     across = min(vectors, WARP) if is_stacked else vectors
     threads = ceil_div(vectors, across) * across * stack
 
-    most_tiles = len(rows) or 1
+    most_tiles = rows.size or 1
     if earlier:
         most_tiles = earlier.shape[0]
     elif targets.wants_sums:
         most_tiles = problem.most_tiles(scratch_share, stack * (taps + 1) * plan.real.itemsize)
-    tile_rows = _tile_rows(plan, problem, column, len(rows), threads, taps - 1 if targets.wants_rows else 0, most_tiles)
-    tiles = _tiles(problem, len(rows), tile_rows)
+    tile_rows = _tile_rows(plan, problem, column, rows.size, threads, taps - 1 if targets.wants_rows else 0, most_tiles)
+    tiles = _tiles(problem, rows.size, tile_rows)
     partials = earlier or (plan.empty((tiles, stack, taps + 1, width), plan.real) if targets.wants_sums else None)
     constants = column.constants | {"TAPS": taps, "STACKED": is_stacked}
     plan.launch(
@@ -124,7 +124,7 @@ def slide_backward(
 def long_filter(
     plan: Plan,
     problem: Problem,
-    rows: range,
+    rows: Rows,
     accumulate: float,
     *,
     out: View | None,
@@ -134,7 +134,7 @@ def long_filter(
     block_rows, taps = (32, 16) if plan.real == float32 else (16, 8)
     across, stack = min(problem.width, WARP), 4
     tile_rows = min(block_rows, _phase_length(problem)) * problem.dilation
-    stacks = ceil_div(_tiles(problem, len(rows), tile_rows), stack)
+    stacks = ceil_div(_tiles(problem, rows.size, tile_rows), stack)
     run = _LONGEST_RUN // 2 if problem.context > _LONGEST_RUN else 0
     constants = {
         "ROWS": block_rows,

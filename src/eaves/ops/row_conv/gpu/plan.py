@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from eaves.ops.row_conv.gpu import along_time, columns, gapless, spans
-from eaves.ops.row_conv.gpu.arguments import grid_of, sequence_arguments, strided
+from eaves.ops.row_conv.gpu.arguments import Rows, grid_of, sequence_arguments, strided
 from eaves.ops.row_conv.gpu.update import update as update
 from eaves.ops.row_conv.problem import SCRATCH_SHARE, Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.copy import copy, copy_of
@@ -27,7 +27,7 @@ _REDUCING_THREADS = 256
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     if not accumulate and (geometry := gapless.geometry(plan, problem, [out])):
         return gapless.forward(plan, problem, geometry, out)
-    by_time, rows = _goes_by_time(plan, problem, is_backward=False), range(problem.sequences.rows)
+    by_time, rows = _goes_by_time(plan, problem, is_backward=False), Rows(0, problem.sequences.rows)
     problem = _prepared(plan, problem, by_time)
     result = _coalesced(plan, problem, out, by_time, is_read=accumulate != 0)
     if by_time and _transposes(plan, problem, is_backward=False):
@@ -54,7 +54,7 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
     if not accumulate and (geometry := gapless.geometry(plan, problem, [dy, results.dx], results)):
         partials = gapless.backward(plan, problem, geometry, dy, results)
     elif by_time and _transposes(plan, problem, is_backward=True):
-        rows = range(problem.sequences.rows)
+        rows = Rows(0, problem.sequences.rows)
         partials = columns.slide_backward(plan, problem, dy, results, rows, accumulate=accumulate, is_transposed=True)
     elif by_time and not spans.interleaves(plan, problem) and along_time.is_faster_backward(problem, dy, results.dx):
         partials = along_time.backward(plan, problem, dy, results, accumulate)
@@ -162,7 +162,7 @@ def _fuses(problem: Problem) -> bool:
 
 
 def _short_backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> View | None:
-    rows = range(problem.sequences.rows)
+    rows = Rows(0, problem.sequences.rows)
     if targets.wants_rows and targets.wants_sums and not _fuses(problem):
         columns.slide_backward(plan, problem, dy, targets.only_rows(), rows, accumulate=accumulate)
         targets = targets.only_sums()
@@ -182,10 +182,11 @@ def _backward_in_parts(
         scratch = plan.empty(shape, plan.real, (1, 0) if by_time else (0, 1))
     convolve = spans.convolve if by_time else columns.long_filter
     linear, partials = problem.without_activation(), None
-    for start in range(0, max(rows, 1), slab):
-        own, dz = range(start, min(start + slab, rows)), dy
+    for index in range(ceil_div(max(rows, 1), slab)):
+        start = index * slab
+        own, dz = Rows(start, min(start + slab, rows)), dy
         if problem.activation:
-            needed = range(max(start - after, 0), min(own.stop + before, rows))
+            needed = Rows(max(start - after, 0), min(own.stop + before, rows))
             needed = needed if targets.wants_rows else own
             pitch = 0 if problem.sequences.starts else problem.sequences.time * scratch.strides[0]
             dz = scratch.narrow(0, -needed.start, rows).with_axes(dy.shape, (pitch, *scratch.strides))

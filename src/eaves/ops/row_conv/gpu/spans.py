@@ -1,6 +1,6 @@
 """The geometry of spans.cl, whose teams each stage one channel's times in shared memory."""
 
-from eaves.ops.row_conv.gpu.arguments import Tiling, flags, inputs, sequence_arguments
+from eaves.ops.row_conv.gpu.arguments import Rows, Tiling, flags, inputs, sequence_arguments
 from eaves.ops.row_conv.problem import Problem, runs_along_time
 from eaves.runtime.dtypes import float32
 from eaves.runtime.gpu.geometry import WARP, kernel_beside, resident_blocks
@@ -32,14 +32,14 @@ def interleaves(plan: Plan, problem: Problem) -> bool:
 def convolve(
     plan: Plan,
     problem: Problem,
-    rows: range,
+    rows: Rows,
     accumulate: float,
     *,
     out: View | None,
     dstate: View | None = None,
     dy: View | None = None,
 ) -> None:
-    tile_rows = _tile_rows(plan, problem, len(rows), 4, len(rows))
+    tile_rows = _tile_rows(plan, problem, rows.size, 4, rows.size)
     constants = {"STEP": _step(problem), "TAPS": 8, "REACH": WARP if problem.is_short else 4 * WARP}
     constants |= {"GIVES_DZ": dy is not None, "GIVES_DSTATE": dstate is not None}
     constants |= _layout(plan, problem, dy, out)
@@ -51,7 +51,7 @@ def convolve(
         registers += 56 if plan.target.arch == 70 else 16  # A V100 needs more for the longest step.
     plan.launch(
         SPANS,
-        _grid(plan, problem, ceil_div(len(rows), tile_rows), registers),
+        _grid(plan, problem, ceil_div(rows.size, tile_rows), registers),
         flags(problem, accumulate) | constants,
         **inputs(problem, dy=dy, out=out, dstate=dstate),
         tiling=Tiling(rows.start, rows.stop, tile_rows, problem.width, _channels(plan, problem)),
@@ -62,15 +62,15 @@ def convolve(
 
 
 def sum_products(
-    plan: Plan, problem: Problem, dz: View, rows: range, *, earlier: View | None, scratch_share: float
+    plan: Plan, problem: Problem, dz: View, rows: Rows, *, earlier: View | None, scratch_share: float
 ) -> View:
     """Returns the partial sums for dweight and dbias. They go on from the `earlier` ones."""
     taps, stack = problem.stack_taps, ceil_div(problem.context, problem.stack_taps)
     most_tiles = (
         earlier.shape[0] if earlier else problem.most_tiles(scratch_share, stack * (taps + 1) * plan.real.itemsize)
     )
-    tile_rows = _tile_rows(plan, problem, len(rows), 16, most_tiles)
-    tiles = ceil_div(len(rows), tile_rows)
+    tile_rows = _tile_rows(plan, problem, rows.size, 16, most_tiles)
+    tiles = ceil_div(rows.size, tile_rows)
     partials = earlier or plan.empty((tiles, stack, taps + 1, problem.width), plan.real)
     plan.launch(
         SPANS_BACKWARD,
