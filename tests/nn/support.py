@@ -90,7 +90,7 @@ def norm_calls():
     calls, call = [], FastPath.call
 
     def spy(path, tensors, options):
-        if isinstance(options[0], Options):
+        if options and isinstance(options[0], Options):
             has_residual = Operands(*tensors).residual is not None
             calls.append("+".join(filter(None, [has_residual and "add", options[0].activation.name])))
         elif path is GROUP_NORM:

@@ -88,7 +88,7 @@ def normalize_and_fork(
     module: Any, x: Tensor, residual: Tensor | None, activation: Any, forks_input: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`normalize`, with the twin of its result or of x where backward can take one: see fork.py."""
-    if not (is_recording((x,)) and (call := _training_call(module, x, residual, activation))):
+    if not (is_recording((x,)) and (call := training_call(module, x, residual, activation))):
         return normalize(module, x, residual, activation), None
     return fork.forward(*call, forks_input)
 
@@ -97,7 +97,7 @@ def normalize_pair(
     module: Any, x: Tensor, activation: Any, earlier: Any, earlier_x: Tensor
 ) -> tuple[Tensor, Tensor] | None:
     """`activation(earlier(earlier_x) + module(x))` and its twin, or None if the two must run apart: see pair.py."""
-    first, second = _training_call(module, x, None, activation), _training_call(earlier, earlier_x, None, None)
+    first, second = training_call(module, x, None, activation), training_call(earlier, earlier_x, None, None)
     if not (first and second and pair.fits(first.operands, second.operands, activation)):
         return None
     return pair.forward(*first, *second)
@@ -108,7 +108,7 @@ class _Call(NamedTuple):
     options: Options
 
 
-def _training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> _Call | None:
+def training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> _Call | None:
     """The arguments of a module that trains in the usual way, on one device."""
     state = _, _, mean, var, _ = compat.batch_norm_state(module)
     if not module.training or _synchronizes(module) or (mean is None) != (var is None):

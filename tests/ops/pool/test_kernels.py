@@ -28,8 +28,8 @@ def definition(x, dy, options):
 def check(backend, x, options, layout=LAYOUTS["channels_last"]):
     dy = random(options.pooled_shape(x.shape), x.dtype, seed=1)
     with eaves.explain() as launches:
-        y, places = planner.forward(backend.put(LAYOUTS["channels_last"](x)), options, True)
-        dx = planner.backward(backend.put(layout(dy)), places, options, x.shape)
+        y, places = planner.forward(backend.put(LAYOUTS["channels_last"](x)), None, options, True)
+        dx = planner.backward(backend.put(layout(dy)), places, None, None, options, x.shape)
     expected_y, expected_dx = definition(x, dy, options)
     if options.is_max:
         np.testing.assert_array_equal(backend.get(y).astype(float64), expected_y)
@@ -63,3 +63,23 @@ def test_ties_infinities_and_nan_go_where_they_do_in_pytorch(backend):
 
 def test_a_gradient_in_another_layout_is_copied(backend):
     assert len(check(backend, random((2, 16, 12, 9), bfloat16), STEM, np.asarray)) == 3
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("channels", "dtype"), [(16, bfloat16), (3, float32)])
+def test_the_options_for_a_batch_norm(backend, channels, dtype):
+    x, factors, line = random((2, channels, 12, 9), dtype), random(channels, seed=2), random((3, channels), seed=3)
+    factors[1] = 0
+    dy, signs = random(STEM.pooled_shape(x.shape), dtype, seed=1), np.sign(factors)[:, None, None]
+    held, held_dy = (backend.put(LAYOUTS["channels_last"](each)) for each in (x, dy))
+    y, places = planner.forward(held, backend.put(factors), STEM, True)
+    dx = planner.backward(held_dy, places, held, backend.put(line), STEM, x.shape)
+
+    signed = x.astype(float64) * signs
+    (expected_y, scattered), (centre, slope, offset) = definition(signed, dy, STEM), line[:, :, None, None]
+    expected_y = expected_y * signs
+    expected_y[:, 1] = x[:, 1][:, [0, 1, 3, 5, 7, 9]][:, :, [0, 1, 3, 5, 7]]  # The first of each window.
+    np.testing.assert_array_equal(backend.get(y).astype(float64), expected_y)
+    product = slope * (x.astype(float64) - centre)
+    size = definition(signed, abs(dy), STEM)[1] + abs(product) + abs(offset)
+    assert_close(backend.get(dx), Expected(scattered + product + offset, size))

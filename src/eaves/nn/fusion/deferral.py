@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eaves.nn import group_norm
-from eaves.nn.fusion import neighbours, operations
+from eaves.nn.fusion import neighbours, operations, pooled_norm
 from eaves.nn.fusion.forks import Fork, Parts
 from eaves.nn.fusion.methods import METHODS, Method, find_method
 from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Step
@@ -161,25 +161,40 @@ class Deferral:
 
     # Calls.
 
-    def call(self, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(callee, nn.Module):
-            layer = LAYERS.get(type(callee))
-            if layer is None:
-                method = self._forward_of(callee)
-                if method is not None and self._may_bypass(callee):
-                    return self._enter(method, callee, x, args, kwargs)
-            elif not args and not kwargs and type(callee).forward is layer.forward and self._may_bypass(callee):
+    def apply(self, callee: Any, x: Any) -> Any:
+        """`call` with one argument. Nearly all calls are such, and Python passes them on twice as fast."""
+        layer = LAYERS.get(type(callee))
+        if layer is not None:
+            if type(callee).forward is layer.forward and self._may_bypass(callee):
                 return getattr(self, layer.role)(layer, callee, x)
-        elif isinstance(callee, MethodType):
+        elif not isinstance(callee, nn.Module):
+            return self._call_other(callee, x, (), {})
+        elif (method := self._forward_of(callee)) is not None and self._may_bypass(callee):
+            return self._enter(method, callee, x, (), {})
+        return self.run(callee, x)
+
+    def call(self, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (args or kwargs):
+            return self.apply(callee, x)
+        if not isinstance(callee, nn.Module):
+            return self._call_other(callee, x, args, kwargs)
+        if (method := self._forward_of(callee)) is not None and self._may_bypass(callee):
+            return self._enter(method, callee, x, args, kwargs)
+        return self.run(callee, x, *args, **kwargs)
+
+    def _call_other(self, callee: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call of something that is no module."""
+        result = None
+        if isinstance(callee, MethodType):
             if isinstance(callee.__self__, nn.Module) and (method := self._method_of(callee)) is not None:
                 return self._enter(method, callee.__self__, x, args, kwargs)
         elif len(args) == 1 and callee is operations.ADD_FUNCTION and not kwargs:
-            return self._fused_add(x, args[0], False) or self.run(callee, x, *args)
+            result = self._fused_add(x, args[0], False)
         elif callee is operations.CONCATENATE_FUNCTION:
             return self._concatenate(x, args, kwargs)
         else:
-            return self._call_function(callee, x, args, kwargs) or self.run(callee, x, *args, **kwargs)
-        return self.run(callee, x, *args, **kwargs)
+            result = self._call_function(callee, x, args, kwargs)
+        return result or self.run(callee, x, *args, **kwargs)
 
     def call_by_keyword(self, callee: Any, keyword: str, x: Any, /, **kwargs: Any) -> Any:
         if not isinstance(callee, nn.Module):
@@ -364,7 +379,9 @@ class Deferral:
         return find_method(getattr(type(bound.__self__), METHODS, {}), bound)
 
     def _enter(self, method: Method, module: Any, x: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args = [self.unwrap(argument) for argument in args] if args else args
+        if method.first and not (args or kwargs):
+            return method.deferring(module, self, x)
+        args = [self.unwrap(argument) for argument in args]
         return method.deferring(module, self, x if method.first else self.unwrap(x), *args, **kwargs)
 
     def _prepare(self, norm: Norm, module: nn.Module, x: Any) -> Any:
@@ -421,6 +438,11 @@ class Deferral:
         return result
 
     def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+        if type(x) is Deferred and x is self.pending and faster is neighbours.max_pool2d and _may_pool(x):
+            result = pooled_norm.normalize_and_pool(x.module, x.x, x.activation, *args, **kwargs)
+            if result is not None:
+                self.pending = x.x = None
+                return Deferred(result)
         result = faster(self.value(x), *args, **kwargs)
         return None if result is None else Deferred(result)
 
@@ -450,13 +472,13 @@ class Deferral:
     def _run_linear(self, module: nn.Module, x: Any) -> Any:
         if self._calls_convolutions or type(module) not in _CONVOLUTIONS or type(x) is not Tensor:
             return self.private(module(x))
-        # Few convolutions give over 32 times their input, and the whole test costs more than this one.
-        if self.pending is None and 32 * x.numel() >= neighbours.FEWEST_ELEMENTS and neighbours.defers_bias(module, x):
+        weight, bias = compat.weight_and_bias(module)
+        if bias is not None and self.pending is None and neighbours.defers_bias(module, x, weight, bias):
             pending = Deferred()
-            pending.norm, pending.module, pending.x = BIAS, module, compat.convolve(module, x, with_bias=False)
+            pending.norm, pending.module, pending.x = BIAS, module, compat.convolve(module, x, weight, None)
             self.pending = pending
             return pending
-        return self.private(compat.convolve(module, x))
+        return self.private(compat.convolve(module, x, weight, bias))
 
     def private(self, result: Any) -> Any:
         """A tensor that was just made, so that a norm's result can be added to it in place and still be fused."""
@@ -475,6 +497,11 @@ def _may_pair(earlier: Deferred, norm: Norm) -> bool:
     """Whether a pending norm should wait behind the next, since it is large and nothing has been fused with it."""
     is_plain = earlier.residual is None and earlier.earlier is None and earlier.activation.name is None
     return earlier.may_fork and is_plain and not earlier.is_shared and norm.run_pair is not None
+
+
+def _may_pool(pending: Deferred) -> bool:
+    """Whether a pending norm is a large batch norm, without an add, whose result only the next step sees."""
+    return pending.may_fork and not pending.is_shared and pending.residual is None and pending.earlier is None
 
 
 def is_standard_container(container: Any, view: str | None) -> bool:

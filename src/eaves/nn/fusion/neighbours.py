@@ -36,10 +36,18 @@ def is_large(x: Any, times: int = 1) -> bool:
     return type(x) is Tensor and x.numel() >= times * FEWEST_ELEMENTS and has_kernels(x)
 
 
-# These three have the parameters of their namesakes.
+def max_pool2d(x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _pool(x, max_window(x, *args, **kwargs))
 
 
-def max_pool2d(
+def _pool(x: Any, window: Options | None) -> Tensor | None:
+    return None if window is None else pooling.pool(x, window)
+
+
+# These three have the parameters of PyTorch's pools.
+
+
+def max_window(
     x: Any,
     kernel_size: Any,
     stride: Any = None,
@@ -47,9 +55,9 @@ def max_pool2d(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Tensor | None:
+) -> Options | None:
     is_usual = _pair(dilation) == (1, 1) and not return_indices
-    return _pool(x, kernel_size, stride, padding, ceil_mode, True, False) if is_usual else None
+    return _window(x, kernel_size, stride, padding, ceil_mode, True, False) if is_usual else None
 
 
 def avg_pool2d(
@@ -62,7 +70,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor | None:
     is_usual = divisor_override is None
-    return _pool(x, kernel_size, stride, padding, ceil_mode, False, count_include_pad) if is_usual else None
+    return _pool(x, _window(x, kernel_size, stride, padding, ceil_mode, False, count_include_pad)) if is_usual else None
 
 
 def adaptive_avg_pool2d(x: Any, output_size: Any) -> Tensor | None:
@@ -83,12 +91,13 @@ def gate(x: Tensor, factors: Tensor) -> Tensor | None:
     return _affine(x, (0, 1), factors.flatten(1), None) if fits and is_ordinary(factors) else None
 
 
-def defers_bias(module: Any, x: Any) -> bool:
+def defers_bias(module: Any, x: Tensor, weight: Tensor, bias: Tensor) -> bool:
     """Whether a convolution should leave its bias to `add_bias`. PyTorch adds it in a pass of its own too."""
-    weight, bias = module.weight, module.bias
-    if bias is None or module.groups != 1 or x.ndim != weight.ndim or "_conv_forward" in module.__dict__:
+    # Few convolutions give over 32 times their input, and the whole test costs more than this one.
+    if 32 * x.numel() < FEWEST_ELEMENTS or module.groups != 1 or x.ndim != weight.ndim:
         return False
-    if x.numel() * module.out_channels < FEWEST_ELEMENTS * module.in_channels * math.prod(module.stride):
+    is_small = x.numel() * module.out_channels < FEWEST_ELEMENTS * module.in_channels * math.prod(module.stride)
+    if is_small or "_conv_forward" in module.__dict__:
         return False
     return bias.shape == weight.shape[:1] and bias.dtype == weight.dtype and has_kernels(x) and has_kernels(bias)
 
@@ -120,7 +129,7 @@ def _affine(
     return batch_norm.forward_of_module(tuple(operands), planner.Options(axes, activation, False))
 
 
-def _pool(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Tensor | None:
+def _window(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Options | None:
     if not (is_large(x) and _is_channels_last(x)):
         return None
     size, stride, padding = _pair(size), _pair(stride or size), _pair(padding)
@@ -130,7 +139,7 @@ def _pool(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Tensor 
         if not (0 < step <= window <= length + 2 * margin < 1 << 30 and 0 <= 2 * margin <= window):
             return None
     ceil_mode, is_max, counts_padding = [bool(flag) for flag in flags]
-    return pooling.pool(x, Options(size, stride, padding, ceil_mode, is_max, counts_padding))
+    return Options(size, stride, padding, ceil_mode, is_max, counts_padding)
 
 
 def _pair(value: Any) -> Any:

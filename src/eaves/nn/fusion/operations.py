@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from eaves.nn.group_norm import Result
 from eaves.ops.common.activations import GELU, HARDSWISH, LEAKY_RELU, RELU, RELU6, SILU, Activation, Keeps, restore
 
 
-class Norm(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Norm:
     """How to run one kind of norm module, or another module that is held back like one."""
 
     prepare: Callable[[Any, Any], Any]
@@ -126,7 +128,8 @@ class Role:
     """It changes none of its inputs and returns a new tensor, so it may run before a pending norm."""
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layer:
     role: str
     forward: Any
     """The method that this record describes. Users may have patched the class since."""

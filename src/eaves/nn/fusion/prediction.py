@@ -127,7 +127,7 @@ class _DryRun(Deferral):
     def method(self, value: Any, attribute: str) -> Any:
         return interpreter.attribute(self.owner(value, attribute), attribute)
 
-    def child(self, module: Any, name: str) -> Any:
+    def child(self, module: Any, name: str, default: Any = None) -> Any:
         return interpreter.attribute(module, name)
 
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
@@ -158,7 +158,7 @@ class _DryRun(Deferral):
         return super()._operand(value)
 
     def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        self._needs(self._stack[-1:])
+        self._needs(self._stack[-1:], self._blocks[x] if isinstance(x, Deferred) and x in self._forkable else ())
         return None
 
     def _concatenate(self, tensors: Any, args: Any, kwargs: dict[str, Any]) -> Any:

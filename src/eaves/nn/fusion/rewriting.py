@@ -1,8 +1,8 @@
 """Rewrites a method so that a `Deferral` sees its calls and adds. Its branches, loops and `with` blocks stay.
 
-    y = self.norm(conv(x))          y = _eaves.call(_eaves.child(self, "norm"), _eaves.call(conv, _eaves.share(x)))
+    y = self.norm(conv(x))          y = _eaves.apply(_eaves.child(self, "norm"), _eaves.apply(conv, _eaves.share(x)))
     y += x                    ->    y = _eaves.add(y, x, True)
-    return torch.relu(y)            return _eaves.call(torch.relu, y)
+    return torch.relu(y)            return _eaves.apply(torch.relu, y)
 
 A deferred result lives only in local variables. Every construct that is not listed here first runs the pending norm,
 and sees real tensors only.
@@ -239,7 +239,14 @@ class _Rewriter(ast.NodeTransformer):
                 is_add = isinstance(callee, ast.Attribute) and callee.attr == "add" and not node.keywords
                 rest = [*map(self.lazy if is_add and len(rest) == 1 else self.real, rest)]
                 named = self._keywords(node.keywords)
-                return _state("call", node, self._callee(callee), self.lazy(first), *rest, keywords=named)
+                return _state(
+                    "call" if rest or named else "apply",
+                    node,
+                    self._callee(callee),
+                    self.lazy(first),
+                    *rest,
+                    keywords=named,
+                )
             case ast.Call(_, [], [ast.keyword(str(name), first), *rest]):
                 named = self._keywords(rest)
                 leading = self._callee(callee), ast.Constant(name), self.lazy(first)

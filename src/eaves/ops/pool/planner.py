@@ -2,7 +2,7 @@
 
 from eaves.ops.pool.problem import Options
 from eaves.runtime import checks
-from eaves.runtime.copy import copy_of
+from eaves.runtime.copy import copy_of, gapless
 from eaves.runtime.dtypes import uint8
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
@@ -12,23 +12,34 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 @planned()
-def forward(plan: Plan, x: View, /, options: Options, saves: bool) -> tuple[View, View | None]:
-    """Returns y and, if a maximum `saves`, the place in its window that each came from."""
+def forward(plan: Plan, x: View, factors: View | None, /, options: Options, saves: bool) -> tuple[View, View | None]:
+    """Returns y and, if a maximum `saves`, the place in its window that each came from. See pool.cl for `factors`."""
     plan.compute_in(x.dtype)
     shape = options.pooled_shape(x.shape)
     y = plan.empty(shape, x.dtype, CHANNELS_LAST)
     places = plan.empty(shape, uint8, CHANNELS_LAST) if saves and options.is_max else None
-    plan.back_end(__package__).forward(plan, options, _pixels(plan, x), _pixels(plan, y), places)
+    plan.back_end(__package__).forward(
+        plan, options, _pixels(plan, x), _pixels(plan, y), places, factors and gapless(plan, factors)
+    )
     return y, places
 
 
 @planned(integers=["places"])
-def backward(plan: Plan, dy: View, places: View | None, /, options: Options, shape: Shape) -> View:
+def backward(
+    plan: Plan, dy: View, places: View | None, x: View | None, line: View | None, /, options: Options, shape: Shape
+) -> View:
+    """`line` is None, or a gapless and aligned (3, channels) of reals for `x`: see pool.cl."""
     checks.shape("dy", dy, options.pooled_shape(shape))
     plan.compute_in(dy.dtype)
     dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
     plan.back_end(__package__).backward(
-        plan, options, _pixels(plan, dx), _pixels(plan, dy), places and _dense(plan, places)
+        plan,
+        options,
+        _pixels(plan, dx),
+        _pixels(plan, dy),
+        places and _dense(plan, places),
+        x and _pixels(plan, x),
+        line,
     )
     return dx
 

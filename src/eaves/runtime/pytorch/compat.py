@@ -214,32 +214,37 @@ def runs_only_forward(module: nn.Module, mark: str) -> bool:
 
     Hooks do more, as does a module that was compiled in place. Tracers such as torch.fx patch `__call__`.
     """
-    if not _HAS_HOOK_TABLES or type(module).__call__ is not _MODULE_CALL or "forward" in module.__dict__:
+    state = module.__dict__  # A class with `__getattr__` makes every other look-up slow.
+    if not _HAS_HOOK_TABLES or type(module).__call__ is not _MODULE_CALL or "forward" in state or mark in state:
         return False
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not (hooks or module._compiled_call_impl or mark in module.__dict__)
+    if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
+        return False
+    return not (state["_backward_pre_hooks"] or state.get("_compiled_call_impl"))
 
 
-def child(module: Any, name: str, *default: Any) -> Any:
+def child(module: Any, name: str, default: Any = AttributeError) -> Any:
     """An attribute that the module's class lacks. A child is otherwise found only after a failed look-up."""
-    try:
-        if name in module._modules and name not in module.__dict__:
-            return module._modules[name]
-    except AttributeError:
-        pass
-    return getattr(module, name, *default)
+    state = module.__dict__
+    if name not in state and name in (children := state.get("_modules", ())):
+        return children[name]
+    return getattr(module, name) if default is AttributeError else getattr(module, name, default)
 
 
 HAS_CONV_FORWARD = _private("torch.nn:Conv2d._conv_forward") is not None
 
 
-def convolve(module: Any, x: Tensor, with_bias: bool = True) -> Tensor:
-    """A convolution module's `forward`, without its trips through `Module.__getattr__`. It needs HAS_CONV_FORWARD."""
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """A module's parameters, without the trips through `Module.__getattr__`."""
     try:
-        weight, bias = module._parameters["weight"], module._parameters["bias"]
+        parameters = module._parameters
+        return parameters["weight"], parameters["bias"]
     except (AttributeError, KeyError):
-        weight, bias = module.weight, module.bias
-    return module._conv_forward(x, weight, bias if with_bias else None)
+        return module.weight, module.bias
+
+
+def convolve(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution module's `forward`, with these parameters. It needs HAS_CONV_FORWARD."""
+    return module._conv_forward(x, weight, bias)
 
 
 def batch_norm_state(module: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ small example. So it steps aside when a library changes.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def _norm_methods(module_class: Any, norm: Norm, known_names: set[str], example:
             return deferral.run(original, module, x)
         for name in children:
             if (child := compat.child(module, name, None)) is not None:
-                y = deferral.call(child, y)
+                y = deferral.apply(child, y)
         return y
 
     # A synchronized norm would start a collective in training.
@@ -141,13 +142,13 @@ FROZEN = Recipe("frozen", lambda module_class: _norm_methods(module_class, _FROZ
 
 def _prepare_norm_act(module: Any, x: Any) -> Tensor | None:
     # The library words its own error for another number of axes.
-    return batch_norm.prepare(module, x) if is_ordinary(x) and x.ndim == 4 else None
+    return batch_norm.prepare(module, x) if isinstance(x, Tensor) and x.ndim == 4 else None
 
 
 NORM_ACT = Recipe(
     "norm_act",
     lambda module_class: _norm_methods(
-        module_class, BATCH_NORM._replace(prepare=_prepare_norm_act), _NORM_ACT_NAMES, _batch_norm_example
+        module_class, replace(BATCH_NORM, prepare=_prepare_norm_act), _NORM_ACT_NAMES, _batch_norm_example
     ),
     members={"named_children": named_children},
 )
@@ -167,7 +168,7 @@ def _group_norm_example(x: Tensor, state: dict[str, Tensor], training: bool, eps
 GROUP_NORM_ACT = Recipe(
     "group_norm_act",
     lambda module_class: _norm_methods(
-        module_class, GROUP_NORM._replace(prepare=_prepare_group_norm), _GROUP_NORM_NAMES, _group_norm_example
+        module_class, replace(GROUP_NORM, prepare=_prepare_group_norm), _GROUP_NORM_NAMES, _group_norm_example
     ),
 )
 """A subclass of PyTorch's group norm, perhaps followed by children."""

@@ -57,6 +57,17 @@ def forward_unrecorded(operands: Operands, options: Options) -> tuple[Tensor, Te
         return _TRAINING.call(tuple(operands), (options, True, None))
 
 
+def measure(operands: Operands, options: Options) -> Tensor:
+    """Training's statistics, and its update of the running ones, without y."""
+    call = _TRAINING.signature.call_type(*operands, options, True, None)
+    _refuse_gradient_of_statistics(call)
+    _check_training(call, decomposition.Channels(call.x, options.axes, None))
+    with torch.no_grad():
+        statistics = operators.MEASURE.call((call.x, call.weight, call.bias, call.eps), ())
+    _update_running_statistics(call, statistics)
+    return statistics
+
+
 def adopt(operands: Operands, options: Options, uses_batch: bool) -> Saved:
     """`batch_norm_saved`."""
     x, mean, var = floats("x", operands.x, operands.x), operands.running_mean, operands.running_var

@@ -14,7 +14,7 @@ from eaves.ops.batch_norm.planner import BackwardArrays, Context, Operands, Opti
 from eaves.ops.batch_norm.problem import STATISTICS
 from eaves.ops.batch_norm.pytorch import decomposition
 from eaves.ops.batch_norm.saved import Exchange
-from eaves.ops.common.activations import Activation, restore
+from eaves.ops.common.activations import IDENTITY, Activation, restore
 from eaves.ops.common.norm import Form, Wanted
 from eaves.ops.common.pytorch.norm import form
 from eaves.runtime import checks
@@ -94,6 +94,25 @@ FORWARD = Operator(
     decomposition=decomposition.forward,
     gradient=_gradient,
     as_given=["lengths"],
+)
+
+
+def _statistics_kernels(call: Call) -> "partial[Any]":
+    operands = Operands(call.x, weight=call.weight, bias=call.bias, eps=call.eps)
+    return partial(planner.measure, *operands, Options((1,), IDENTITY, training=True))
+
+
+def _decomposed_statistics(call: Call) -> Any:
+    whole = FORWARD.signature.call_type(call.x, call.weight, call.bias, *[None] * 4, (1,), None, 0.0, call.eps, True)
+    _, statistics, _ = decomposition.forward(whole)
+    return statistics
+
+
+MEASURE = Operator(
+    "batch_norm_statistics(Tensor x, Tensor? weight, Tensor? bias, Scalar eps) -> (Tensor statistics)",
+    kernels=_statistics_kernels,
+    fake=lambda call: call.x.new_empty((STATISTICS, call.x.shape[1]), dtype=compute_type(call.x.dtype)),
+    decomposition=_decomposed_statistics,
 )
 
 

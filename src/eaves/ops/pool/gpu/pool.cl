@@ -2,8 +2,13 @@
 // in the cache what overlapping windows share. `whole` is x or dx, and `pooled` is y or dy.
 //
 // For backward, a maximum keeps one byte: its place in the window, counted row by row. `places` has no gaps.
+//
+// Two options serve a batch norm before a maximum: see nn/fusion/pooled_norm.py. With SIGNED, forward takes the minimum
+// of each channel whose factor is negative, and the first value where it is 0. With ADDS_LINE, backward adds
+// `slope * (x - centre) + offset`.
 
 enum { SAMPLE, H, W, CHANNEL };
+enum { CENTRE, SLOPE, OFFSET, LINE_ROWS };
 
 // The thread's coordinates, with its first channel last.
 INLINE Dims own_point(const Dims work)
@@ -41,15 +46,23 @@ INLINE real share_of(int h, int w, const Dims shape)
 }
 
 KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBAL s8 *RESTRICT places,
-            Dims whole_strides, Dims pooled_strides, Dims work, Dims shape, Dims pooled_shape)
+            GLOBAL const real *RESTRICT factors, Dims whole_strides, Dims pooled_strides, Dims work, Dims shape,
+            Dims pooled_shape)
 {
     const Dims point = own_point(work);
     if (point.at[SAMPLE] >= work.at[SAMPLE]) return;
     const int h = point.at[H], w = point.at[W], top = h * STRIDE_H - PADDING_H, left = w * STRIDE_W - PADDING_W;
+    Vec signs = splat(1), outside = splat(IS_MAX ? -INFINITY : 0);
+    bool takes_first[VEC] = {false};
+    if (SIGNED) EACH_LANE(lane) {
+        const real factor = factors[point.at[CHANNEL] + lane];
+        signs.at[lane] = factor < 0 ? -1 : 1, takes_first[lane] = factor == 0;
+        outside.at[lane] *= signs.at[lane];
+    }
     Raw window[SIZE_H][SIZE_W];
     whole += offset_at(point, top, left, whole_strides);
     EACH(i, SIZE_H) EACH(j, SIZE_W) {
-        window[i][j] = pack(whole, splat(IS_MAX ? -INFINITY : 0));
+        window[i][j] = pack(whole, outside);
         if (is_inside(top + i, left + j, shape))
             window[i][j] = fetch(whole + i * whole_strides.at[H] + j * whole_strides.at[W]);
     }
@@ -61,13 +74,14 @@ KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBA
         const Vec values = unpack(whole, window[i][j]);
         EACH_LANE(lane) {
             // As in PyTorch, the first of equal maxima wins, and the last NaN.
-            const real value = values.at[lane];
+            const real value = values.at[lane] * signs.at[lane];
+            const bool is_settled = takes_first[lane] & (result.at[lane] > -INFINITY);
             if (!IS_MAX) result.at[lane] += value;
-            else if ((value > result.at[lane]) | (value != value))
+            else if (((value > result.at[lane]) & !is_settled) | (value != value))
                 result.at[lane] = value, place[lane] = i * SIZE_W + j;
         }
     }
-    if (!IS_MAX) EACH_LANE(lane) result.at[lane] *= share_of(h, w, shape);
+    EACH_LANE(lane) result.at[lane] *= IS_MAX ? signs.at[lane] : share_of(h, w, shape);
     store_vec(pooled + offset_at(point, h, w, pooled_strides), result);
     Raw packed = {{0}};
     EACH_LANE(lane) insert_bits(S8, &packed, lane, place[lane]);
@@ -81,6 +95,7 @@ KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBA
 #define EACH_WINDOW(up, back) EACH(up, WINDOWS_H) EACH(back, WINDOWS_W)
 
 KERNEL pool_backward(GLOBAL x_t *RESTRICT whole, GLOBAL const x_t *RESTRICT pooled, GLOBAL const s8 *RESTRICT places,
+                     GLOBAL const x_t *RESTRICT x, GLOBAL const line_t *RESTRICT line, Dims x_strides,
                      Dims whole_strides, Dims pooled_strides, Dims work, Dims shape, Dims pooled_shape)
 {
     const Dims point = own_point(work);
@@ -93,9 +108,21 @@ KERNEL pool_backward(GLOBAL x_t *RESTRICT whole, GLOBAL const x_t *RESTRICT pool
         if (IS_MAX) chosen[up][back] = fetch(places + gapless_offset_at(point, h - up, w - back, pooled_shape));
         else shares[up][back] = share_of(h - up, w - back, shape);
     }
+    Raw xs[STRIDE_H][STRIDE_W] = {{{{0}}}};
+    Vec terms[LINE_ROWS];
+    if (ADDS_LINE) {
+        EACH(i, STRIDE_H) EACH(j, STRIDE_W)
+            if (is_inside(top + i, left + j, shape))
+                xs[i][j] = fetch(x + offset_at(point, top + i, left + j, x_strides));
+        EACH(row, LINE_ROWS) terms[row] = load_vec(line + row * shape.at[CHANNEL] + point.at[CHANNEL]);
+    }
 
     EACH(i, STRIDE_H) EACH(j, STRIDE_W) {
         Vec dx = splat(0);
+        if (ADDS_LINE) EACH_LANE(lane) {
+            const real centred = unpack(x, xs[i][j]).at[lane] - terms[CENTRE].at[lane];
+            dx.at[lane] = fma(centred, terms[SLOPE].at[lane], terms[OFFSET].at[lane]);
+        }
         EACH_WINDOW(up, back) {
             const int row = i + up * STRIDE_H, column = j + back * STRIDE_W;
             const Vec dy = unpack(pooled, dys[up][back]);

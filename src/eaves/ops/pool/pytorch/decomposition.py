@@ -7,17 +7,25 @@ from torch.nn import functional
 from eaves.ops.pool.problem import Options
 
 
-def forward(x: Tensor, options: Options, saves: bool) -> tuple[Tensor, Tensor | None]:
+def forward(x: Tensor, factors: Tensor | None, options: Options, saves: bool) -> tuple[Tensor, Tensor | None]:
     size, stride, padding, ceil_mode, is_max, counts_padding = options
     if not is_max:
         return _channels_last(functional.avg_pool2d(x, size, stride, padding, ceil_mode, counts_padding)), None
-    y, indices = functional.max_pool2d(x, size, stride, padding, 1, ceil_mode, return_indices=True)
+    keys = x if factors is None else x * factors.sign().to(x.dtype)[:, None, None]
+    y, indices = functional.max_pool2d(keys, size, stride, padding, 1, ceil_mode, return_indices=True)
+    y = y if factors is None else x.flatten(2).gather(2, indices.flatten(2)).view(y.shape)
     top, left = (_starts(y, axis, options) for axis in (0, 1))
     places = (indices // x.shape[3] - top) * size[1] + indices % x.shape[3] - left
     return _channels_last(y), _channels_last(places.to(torch.uint8)) if saves else None
 
 
-def backward(dy: Tensor, places: Tensor | None, options: Options, shape: tuple[int, ...]) -> Tensor:
+def backward(
+    dy: Tensor, places: Tensor | None, x: Tensor | None, line: Tensor | None, options: Options, shape: tuple[int, ...]
+) -> Tensor:
+    if x is not None and line is not None:
+        centre, slope, offset = line[:, :, None, None]
+        dx = backward(dy, places, None, None, options, shape) + slope * (x - centre) + offset
+        return _channels_last(dx.to(dy.dtype))
     size, stride, padding, ceil_mode, _, counts_padding = options
     dx, (_, _, _, width) = dy.new_zeros(shape), shape
     if places is None:

@@ -19,13 +19,17 @@ _OPTIONS = "int[] size, int[] stride, int[] padding, bool ceil_mode, bool is_max
 
 
 def pool(x: Tensor, options: Options) -> Tensor:
-    y, _ = FORWARD.call((x,), (*options, is_recording((x,))))
+    y, _ = FORWARD.call((x, None), (*options, is_recording((x,))))
     return y
 
 
 def _forward_kernels(call: Call) -> "partial[Any]":
     return partial(
-        decomposition.forward if call.x.is_cpu else planner.forward, call.x, fields_of(call, Options), call.saves
+        decomposition.forward if call.x.is_cpu else planner.forward,
+        call.x,
+        call.factors,
+        fields_of(call, Options),
+        call.saves,
     )
 
 
@@ -39,23 +43,25 @@ def _fake(beside: Tensor, shape: Shape, dtype: torch.dtype | None = None) -> Ten
 
 
 FORWARD = Operator(
-    f"pool(Tensor x, {_OPTIONS}, bool saves) -> (Tensor y, Tensor? places)",
+    f"pool(Tensor x, Tensor? factors, {_OPTIONS}, bool saves) -> (Tensor y, Tensor? places)",
     kernels=_forward_kernels,
     fake=_fake_forward,
-    decomposition=lambda call: decomposition.forward(call.x, fields_of(call, Options), call.saves),
+    decomposition=lambda call: decomposition.forward(call.x, call.factors, fields_of(call, Options), call.saves),
     gradient=lambda call, wanted: Backward(BACKWARD, (*fields_of(call, Options), tuple(call.x.shape))),
 )
 
 
 def _backward_kernels(call: Call) -> "partial[Any]":
     function = decomposition.backward if call.dy.is_cpu else planner.backward
-    return partial(function, call.dy, call.places, fields_of(call, Options), call.shape)
+    return partial(function, call.dy, call.places, call.whole, call.line, fields_of(call, Options), call.shape)
 
 
 BACKWARD: Operator = Operator(
-    f"pool_backward(Tensor dy, Tensor? places, {_OPTIONS}, SymInt[] shape) -> (Tensor dx)",
+    f"pool_backward(Tensor dy, Tensor? places, Tensor? whole, Tensor? line, {_OPTIONS}, SymInt[] shape) -> (Tensor dx)",
     kernels=_backward_kernels,
     fake=lambda call: _fake(call.dy, call.shape),
-    decomposition=lambda call: decomposition.backward(call.dy, call.places, fields_of(call, Options), call.shape),
+    decomposition=lambda call: decomposition.backward(
+        call.dy, call.places, call.whole, call.line, fields_of(call, Options), call.shape
+    ),
     as_given=["places"],
 )
