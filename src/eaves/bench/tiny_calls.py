@@ -22,6 +22,8 @@ Layer = Callable[[torch.Tensor], torch.Tensor]
 _SHAPE = (4, 16, 8)
 _CALLS = 200
 _ROUNDS = 9
+_NEW_SIZE = ", new size"
+"""Such a call has another length each time. But for the first few, no plan is ever kept for one."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,15 @@ class CallCost:
 def measure(device: str) -> list[CallCost]:
     """Time each layer forward without gradients, and forward plus backward."""
     x = torch.randn(_SHAPE, device=device, requires_grad=True)
+    growing = [torch.randn(*_SHAPE[:2], 40 + step, device=device, requires_grad=True) for step in range(_CALLS)]
     costs = []
     for name, layers in _contenders(device).items():
         torch.testing.assert_close(*(layer(x) for layer in layers), rtol=1e-2, atol=1e-2)  # conv1d may use TF32.
+        inputs = growing if name.endswith(_NEW_SIZE) else [x] * _CALLS
         for training in (False, True):
             with torch.set_grad_enabled(training):
                 # Taking turns spreads any drift of the host's clock rate over both.
-                times = [[_seconds_per_call(layer, x) for layer in layers] for _ in range(_ROUNDS)]
+                times = [[_seconds_per_call(layer, inputs) for layer in layers] for _ in range(_ROUNDS)]
             costs.append(CallCost(name, training, *map(statistics.median, zip(*times, strict=True))))
     return costs
 
@@ -109,18 +113,22 @@ def _contenders(device: str) -> dict[str, tuple[Layer, Layer]]:
         "BatchNorm1d": modules(lambda: nn.BatchNorm1d(channels)),
         "BatchNorm1d, eval": modules(lambda: nn.BatchNorm1d(channels).eval()),
         "BatchNorm1d, new momentum": (ours, theirs),
-        "BatchNorm1d + ReLU": modules(lambda: nn.Sequential(nn.BatchNorm1d(channels), nn.ReLU(inplace=True))),
+        **{
+            f"BatchNorm1d + ReLU{sizes}": modules(lambda: nn.Sequential(nn.BatchNorm1d(channels), nn.ReLU(True)))
+            for sizes in ("", _NEW_SIZE)
+        },
     }
 
 
-def _seconds_per_call(layer: Layer, x: torch.Tensor) -> float:
-    dy, training = torch.ones_like(layer(x)), torch.is_grad_enabled()
-    synchronize = torch.get_device_module(x.device).synchronize
+def _seconds_per_call(layer: Layer, inputs: list[torch.Tensor]) -> float:
+    gradients, training = {x: torch.ones_like(layer(x)) for x in set(inputs)}, torch.is_grad_enabled()
+    calls = [(x, gradients[x]) for x in inputs]
+    synchronize = torch.get_device_module(inputs[0].device).synchronize
     synchronize()
     started = time.perf_counter()
-    for _ in range(_CALLS):
+    for x, dy in calls:
         y = layer(x)
         if training:
             y.backward(dy)
     synchronize()
-    return (time.perf_counter() - started) / _CALLS
+    return (time.perf_counter() - started) / len(calls)

@@ -213,7 +213,7 @@ def test_checkpointing(as_if_large, use_reentrant):
 def test_compiled_and_exported(as_if_large):
     stem = nn.Sequential(nn.BatchNorm2d(WIDTH), nn.ReLU(), nn.MaxPool2d(3, 1, 1), conv(), nn.BatchNorm2d(WIDTH))
     model = nn.Sequential(stem, Residual(), Residual(project=True), PreActivation(), PreActivation(), Dense())
-    model.insert(0, group_norm_network())
+    model.insert(-1, group_norm_network())
     original, converted, x = channels_last_pair(model, as_if_large)
     exported = torch.export.export(copy.deepcopy(converted), (x,))
     assert "ops.eaves" not in exported.graph_module.code

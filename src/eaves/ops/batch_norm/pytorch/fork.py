@@ -4,19 +4,22 @@ Autograd would add the two consumers' gradients in a pass of its own. Here the s
 memory, as another output of the norm. Its gradient then reaches the norm's backward apart, whose kernel adds it.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eaves.ops.batch_norm import planner
-from eaves.ops.batch_norm.planner import Operands, Options
+from eaves.ops.batch_norm.planner import Context, Operands, Options
 from eaves.ops.batch_norm.pytorch import autograd, operators
-from eaves.ops.common.activations import restore
+from eaves.ops.common.activations import Activation, restore
 from eaves.ops.common.norm import Wanted
 from eaves.ops.common.pytorch.norm import form
 from eaves.runtime.pytorch import compat
+from eaves.runtime.view import Shape
 
+_MOST_LAYERS = 1024
 _NO_GRADIENTS = (None,) * 6
 """For the results and the options that `_forward` is handed."""
 
@@ -30,11 +33,21 @@ def forward(operands: Operands, options: Options, forks_input: bool) -> tuple[Te
     )
 
 
+def _options(shape: Shape, strides: Shape, activation: Activation, weight: Any, bias: Any, residual: bool) -> Any:
+    context = Context(shape, strides, (1,), activation, uses_batch=True)
+    _, options = operators.backward_for(context, Wanted(True, weight, bias, residual), None)
+    return options
+
+
+_remembered_options = lru_cache(_MOST_LAYERS)(_options)
+
+
 def _forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> tuple[Tensor, Tensor]:
     y, ctx.statistics, mask, name, slope, ctx.forks_input = rest
     activation, (_, wants_weight, wants_bias, wants_residual, *_) = restore(name, slope), ctx.needs_input_grad
-    wanted = Wanted(True, form(weight) if wants_weight else None, form(bias) if wants_bias else None, wants_residual)
-    _, ctx.options = operators.backward_for(operators.context_of(x, (1,), activation, uses_batch=True), wanted, None)
+    forms = form(weight) if wants_weight else None, form(bias) if wants_bias else None
+    options_for = _remembered_options if type(x) is Tensor else _options  # The compiler's sizes cannot be hashed.
+    ctx.options = options_for(x.shape, x.stride(), activation, *forms, wants_residual)
     ctx.save_for_backward(x, mask, weight, *((bias, residual) if planner.keeps_addends(activation) else (None, None)))
     ctx.set_materialize_grads(False)
     return y.detach(), (x if ctx.forks_input else y).detach()

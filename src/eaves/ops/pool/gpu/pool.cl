@@ -53,10 +53,8 @@ KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBA
     if (point.at[SAMPLE] >= work.at[SAMPLE]) return;
     const int h = point.at[H], w = point.at[W], top = h * STRIDE_H - PADDING_H, left = w * STRIDE_W - PADDING_W;
     Vec signs = splat(1), outside = splat(IS_MAX ? -INFINITY : 0);
-    bool takes_first[VEC] = {false};
     if (SIGNED) EACH_LANE(lane) {
-        const real factor = factors[point.at[CHANNEL] + lane];
-        signs.at[lane] = factor < 0 ? -1 : 1, takes_first[lane] = factor == 0;
+        signs.at[lane] = factors[point.at[CHANNEL] + lane] < 0 ? -1 : 1;
         outside.at[lane] *= signs.at[lane];
     }
     Raw window[SIZE_H][SIZE_W];
@@ -68,20 +66,24 @@ KERNEL pool(GLOBAL const x_t *RESTRICT whole, GLOBAL x_t *RESTRICT pooled, GLOBA
     }
 
     Vec result = splat(IS_MAX ? -INFINITY : 0);
+    const int first_row = max(-top, 0), first_column = max(-left, 0), first_place = first_row * SIZE_W + first_column;
     int place[VEC];
-    EACH_LANE(lane) place[lane] = max(-top, 0) * SIZE_W + max(-left, 0);
+    EACH_LANE(lane) place[lane] = first_place;
     EACH(i, SIZE_H) EACH(j, SIZE_W) {
         const Vec values = unpack(whole, window[i][j]);
         EACH_LANE(lane) {
             // As in PyTorch, the first of equal maxima wins, and the last NaN.
             const real value = values.at[lane] * signs.at[lane];
-            const bool is_settled = takes_first[lane] & (result.at[lane] > -INFINITY);
             if (!IS_MAX) result.at[lane] += value;
-            else if (((value > result.at[lane]) & !is_settled) | (value != value))
+            else if ((value > result.at[lane]) | (value != value))
                 result.at[lane] = value, place[lane] = i * SIZE_W + j;
         }
     }
     EACH_LANE(lane) result.at[lane] *= IS_MAX ? signs.at[lane] : share_of(h, w, shape);
+    EACH_LANE(lane) if (SIGNED && factors[point.at[CHANNEL] + lane] == 0) {
+        result.at[lane] = load(whole + first_row * whole_strides.at[H] + first_column * whole_strides.at[W] + lane);
+        place[lane] = first_place;
+    }
     store_vec(pooled + offset_at(point, h, w, pooled_strides), result);
     Raw packed = {{0}};
     EACH_LANE(lane) insert_bits(S8, &packed, lane, place[lane]);
