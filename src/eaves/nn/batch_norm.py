@@ -103,19 +103,19 @@ def normalize_pair(
     return pair.forward(*first, *second)
 
 
-class _Call(NamedTuple):
+class TrainingCall(NamedTuple):
     operands: Operands
     options: Options
 
 
-def training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> _Call | None:
+def training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> TrainingCall | None:
     """The arguments of a module that trains in the usual way, on one device."""
     state = _, _, mean, var, _ = compat.batch_norm_state(module)
     if not module.training or _synchronizes(module) or (mean is None) != (var is None):
         return None
     settings = True, module.track_running_stats, module.momentum, module.eps
     operands, options = _arguments(x, state, settings, residual, activation)
-    return _Call(Operands(*operands), options)
+    return TrainingCall(Operands(*operands), options)
 
 
 def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:

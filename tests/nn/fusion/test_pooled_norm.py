@@ -71,7 +71,7 @@ def after_an_add(self, x):
 
 def behind_another_norm(self, x):
     first = self.bn2(self.side(x))
-    return functional.max_pool2d(self.bn(x.sin()), 2), first
+    return functional.max_pool2d(self.bn(x), 2), first
 
 
 def overwritten(self, x):

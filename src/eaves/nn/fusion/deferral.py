@@ -8,8 +8,8 @@ A group norm waits one step longer. If a convolution alone takes its result, tha
 order that the convolution would turn it into. A depthwise `Conv1d` is held back like a norm, for an activation alone.
 
 For large tensors on a GPU, a convolution's bias is held back like a norm too, and a batch norm also waits to see
-whether its result has two consumers. neighbours.py and forks.py have what then runs. Such a batch norm may even wait
-behind the next one, in case their results are added.
+whether its result has two consumers or goes to a max pool. neighbours.py, forks.py and pooled_norm.py have what then
+runs. Such a batch norm may even wait behind the next one, in case their results are added.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,10 +22,11 @@ from torch.nn import functional
 
 from eaves.nn import group_norm
 from eaves.nn.fusion import neighbours, operations, pooled_norm
+from eaves.nn.fusion.deferred import Deferred
 from eaves.nn.fusion.forks import Fork, Parts
 from eaves.nn.fusion.methods import METHODS, Method, find_method
 from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Step
-from eaves.ops.common.activations import IDENTITY, RELU
+from eaves.ops.common.activations import RELU
 from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import KERNELS, route
 
@@ -40,34 +41,6 @@ _MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _ITERATE_SEQUENTIAL = nn.Sequential.__iter__
 _INERT = (type(None), int, float, str, nn.Module, *_CONTAINERS)
 """Testing, comparing or indexing these computes nothing from a tensor."""
-
-
-class Deferred:
-    """The result of a norm that may not have run yet, or a tensor that only rewritten code has seen."""
-
-    # Every convolution's result is one, so the usual values cost no assignment.
-    norm: Any = None
-    module: Any = None
-    x: Any = None
-    residual: Any = None
-    owns_residual = False
-    activation = IDENTITY
-    is_shared = False
-    """Whether another variable, or other code, may see it too. Then only steps in place can be fused."""
-    may_fork = False
-    """Whether a twin of the result would pay, should that have two consumers."""
-    source: "Deferred | None" = None
-    """What x came from, if the norm is to make a twin of that instead."""
-    earlier: "Deferred | None" = None
-    """The norm before it, if that has not run either."""
-    adds_earlier = False
-    """Whether that one's result is the residual."""
-    fork: Fork | None = None
-    parts: Parts | None = None
-    """What it was joined from, if it is a concatenation."""
-
-    def __init__(self, result: Any = None) -> None:
-        self.result = result
 
 
 class Deferral:
@@ -162,7 +135,7 @@ class Deferral:
     # Calls.
 
     def apply(self, callee: Any, x: Any) -> Any:
-        """`call` with one argument. Nearly all calls are such, and Python passes them on twice as fast."""
+        """`call` with one argument. Nearly all calls are such, and `*args` would slow them down."""
         layer = LAYERS.get(type(callee))
         if layer is not None:
             if type(callee).forward is layer.forward and self._may_bypass(callee):
@@ -245,7 +218,7 @@ class Deferral:
         if earlier is not None:
             if x is earlier and x.norm is BIAS:
                 self._cancel_bias(x, norm, module)
-            if x is earlier or not _may_pair(earlier, norm):
+            if x is earlier or not earlier.may_pair_with(norm):
                 earlier = None
                 self.flush()
         can_fork = norm.run_and_fork is not None and torch.is_grad_enabled()
@@ -402,13 +375,16 @@ class Deferral:
         if is_lent and norm.keeps_residual(pending.activation) and torch.is_grad_enabled():
             residual = residual.clone()  # Backward reads it again, and other code is free to overwrite it.
         forked = pending.source or (wants_twin and pending)
-        choice: tuple[Any, ...] = ()
         if norm.has_choice:
             is_only = consumer is not None and not pending.is_shared
-            choice = (group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x),)
-        if not forked:
-            return norm.run(module, x, residual, pending.activation, *choice)
-        y, twin = norm.run_and_fork(module, x, residual, pending.activation, *(choice or [forked is not pending]))
+            result = group_norm.result_for(module, x, residual, consumer) if is_only else norm.result(module, x)
+            if not forked:
+                return norm.run(module, x, residual, pending.activation, result)
+            y, twin = norm.run_and_fork(module, x, residual, pending.activation, result)
+        elif forked:
+            y, twin = norm.run_and_fork(module, x, residual, pending.activation, forked is not pending)
+        else:
+            return norm.run(module, x, residual, pending.activation)
         forked.fork = None if twin is None else Fork(twin, is_input=forked is not pending)
         return y
 
@@ -438,7 +414,7 @@ class Deferral:
         return result
 
     def _pool(self, faster: Callable[..., Any], x: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
-        if type(x) is Deferred and x is self.pending and faster is neighbours.max_pool2d and _may_pool(x):
+        if type(x) is Deferred and x is self.pending and faster is neighbours.max_pool2d and x.is_large_and_alone():
             result = pooled_norm.normalize_and_pool(x.module, x.x, x.activation, *args, **kwargs)
             if result is not None:
                 self.pending = x.x = None
@@ -491,17 +467,6 @@ class Deferral:
             return False
         written = [buffer.untyped_storage() for buffer in pending.module.buffers()] if pending.module.training else []
         return not any(_overlap(tensor.untyped_storage(), storage) for tensor in read for storage in written)
-
-
-def _may_pair(earlier: Deferred, norm: Norm) -> bool:
-    """Whether a pending norm should wait behind the next, since it is large and nothing has been fused with it."""
-    is_plain = earlier.residual is None and earlier.earlier is None and earlier.activation.name is None
-    return earlier.may_fork and is_plain and not earlier.is_shared and norm.run_pair is not None
-
-
-def _may_pool(pending: Deferred) -> bool:
-    """Whether a pending norm is a large batch norm, without an add, whose result only the next step sees."""
-    return pending.may_fork and not pending.is_shared and pending.residual is None and pending.earlier is None
 
 
 def is_standard_container(container: Any, view: str | None) -> bool:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from eaves.nn.fusion.deferral import Deferral, Deferred
+from eaves.nn.fusion.deferral import Deferral
+from eaves.nn.fusion.deferred import Deferred
 from eaves.nn.fusion.rewriting import STATE
 
 

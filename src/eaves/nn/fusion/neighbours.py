@@ -40,10 +40,6 @@ def max_pool2d(x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     return _pool(x, max_window(x, *args, **kwargs))
 
 
-def _pool(x: Any, window: Options | None) -> Tensor | None:
-    return None if window is None else pooling.pool(x, window)
-
-
 # These three have the parameters of PyTorch's pools.
 
 
@@ -127,6 +123,10 @@ def _affine(
     shape = [x.shape[axis] for axis in axes]
     operands = Operands(x, None, residual, None, weight, bias, x.new_zeros(shape), x.new_zeros(shape), eps=1.0)
     return batch_norm.forward_of_module(tuple(operands), planner.Options(axes, activation, False))
+
+
+def _pool(x: Any, window: Options | None) -> Tensor | None:
+    return None if window is None else pooling.pool(x, window)
 
 
 def _window(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Options | None:

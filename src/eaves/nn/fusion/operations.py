@@ -28,8 +28,7 @@ class Norm:
     is_linear: bool = False
     """Whether it is a convolution. That takes no residual, and is a linear layer to a norm before it."""
     run_and_fork: Any = None
-    """`run`, if it can also give a twin: see forks.py. It also takes whether that is the twin of x, unless the norm
-    `has_choice`: then it always is."""
+    """`run`, if it can also give a twin: see forks.py. Without `has_choice`, it takes whether that is the twin of x."""
     run_pair: Any = None
     """Runs it with an earlier norm of its kind as the residual, if that can be: see `batch_norm.normalize_pair`."""
     cancels_bias: Any = None

@@ -62,11 +62,10 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return function.call((x, dy, statistics, mask, None, None, weight, bias), options)
 
     if torch.is_grad_enabled():  # Second derivatives need the statistics as functions of x.
-        dx, dweight, dbias, _ = norm_backward(
-            x, pooling.BACKWARD.call((dy, places, None, None), pool_options), None, True
-        )
+        scattered = pooling.BACKWARD.call((dy, places, None, None), pool_options)
+        dx, dweight, dbias, _ = norm_backward(x, scattered, None, uses_batch=True)
     else:
-        dchosen, dweight, dbias, _ = norm_backward(chosen, dy, mask, False)
+        dchosen, dweight, dbias, _ = norm_backward(chosen, dy, mask, uses_batch=False)
         # Each value of x also moved the mean and the variance.
         share = weight * statistics[INVERSE_DEVIATION] * (-x.shape[1] / x.numel())
         line = torch.stack([statistics[MEAN], share * statistics[INVERSE_DEVIATION] * dweight, share * dbias])

@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from eaves.nn.fusion import interpreter
-from eaves.nn.fusion.deferral import SKIPPED, Deferral, Deferred, is_standard_container
+from eaves.nn.fusion.deferral import SKIPPED, Deferral, is_standard_container
+from eaves.nn.fusion.deferred import Deferred
 from eaves.nn.fusion.forks import Parts
 from eaves.nn.fusion.interpreter import UNKNOWN, Interpreter, compute
 from eaves.nn.fusion.methods import METHODS, Method, find_method
