@@ -12,6 +12,7 @@ from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv.problem import Filter, Inputs
 from eaves.ops.row_conv.pytorch.operators import FORWARD
+from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import DECOMPOSITION, route
 from eaves.runtime.pytorch.tensors import autocast_type
 
@@ -52,39 +53,39 @@ def obstacle(module: nn.Conv1d) -> str | None:
 
 def prepare(module: Any, x: Any) -> Tensor | None:
     """x, or None where the namesake must take it: for want of a kernel, for speed, or to word its own error."""
-    weight, bias = module.weight, module.bias
+    weight, bias = compat.weight_and_bias(module)
     if not (is_ordinary(x) and is_ordinary(weight) and is_depthwise(module)) or obstacle(module):
         return None
-    if not (x.is_floating_point() and x.ndim in (2, 3) and x.numel() and x.device == weight.device):
+    shape, filters, (dilation,) = x.shape, weight.shape, module.dilation
+    if not (x.is_floating_point() and len(shape) in (2, 3) and x.numel() and x.device == weight.device):
         return None
-    if weight.ndim != 3 or not x.shape[-2] == weight.shape[0] == module.groups or weight.shape[1] != 1:
+    if len(filters) != 3 or not shape[-2] == filters[0] == module.groups or filters[1] != 1:
         return None
-    dtype = _result_type(x)
-    if _result_type(weight) != dtype or (bias is not None and _result_type(bias) != dtype):
-        return None
-    span = (weight.shape[2] - 1) * module.dilation[0]
+    for parameter in (weight, bias):
+        if parameter is not None and parameter.dtype != x.dtype and not _are_cast_alike(x, parameter):
+            return None
+    span = (filters[2] - 1) * dilation
     before, after = _padding(module, span)
-    if module.dilation[0] < 1 or before < 0 or route(x, weight) == DECOMPOSITION:
+    if dilation < 1 or before < 0 or shape[-1] + before + after <= span or route(x, weight) == DECOMPOSITION:
         return None
-    is_copied = after > 0 and _crops(module, span)
-    return x if x.shape[-1] + before + after > span and not _is_slower(x, weight, is_copied) else None
+    return None if x.is_cpu and _is_slower(x, weight, after > 0 and _crops(span, before, after, dilation)) else x
 
 
 def convolve(module: Any, x: Tensor, residual: None, activation: Activation) -> Tensor:
     """Run the module on a prepared x. It is called as a norm is, and never has a residual."""
     if x.ndim == 2:
         return convolve(module, x.unsqueeze(0), None, activation).squeeze(0)
-    weight, (dilation,) = module.weight, module.dilation
+    (weight, bias), (dilation,) = compat.weight_and_bias(module), module.dilation
     span = (weight.shape[2] - 1) * dilation
     before, after = _padding(module, span)
-    crops = _crops(module, span)
+    crops = _crops(span, before, after, dilation)
     if crops and after:
         # Unlike `pad`, this writes each element once, and its gradient is a view.
         zeros = x.new_zeros(*x.shape[:2], after)
         x = torch.cat([zeros[..., :before], x, zeros], 2)
     lookback = (span if crops else before) // dilation
     filter = Filter(lookback, activation.name, activation.slope, dilation, crops, time_last=True)
-    return FORWARD.call(Inputs(x.contiguous(), weight, module.bias), (*filter, _result_type(x)))
+    return FORWARD.call(Inputs(x.contiguous(), weight, bias), (*filter, autocast_type(x) or x.dtype))
 
 
 def _padding(module: nn.Conv1d, span: int) -> tuple[int, int]:
@@ -95,19 +96,19 @@ def _padding(module: nn.Conv1d, span: int) -> tuple[int, int]:
     return each_side, each_side
 
 
-def _crops(module: nn.Conv1d, span: int) -> bool:
+def _crops(span: int, before: int, after: int, dilation: int) -> bool:
     """The kernels pad by whole taps, and keep the length. Any other padding is copied in, and then there is none."""
-    before, after = _padding(module, span)
-    return before + after != span or before % module.dilation[0] != 0
+    return before + after != span or before % dilation != 0
 
 
 def _is_slower(x: Tensor, weight: Tensor, is_copied: bool) -> bool:
     """PyTorch's float32 kernel for CPUs wins with few taps over very many short lines. Its backward is slow, though."""
-    if not x.is_cpu or torch.compiler.is_compiling() or _result_type(x) != torch.float32 or weight.shape[2] > 7:
+    if torch.compiler.is_compiling() or (autocast_type(x) or x.dtype) != torch.float32 or weight.shape[2] > 7:
         return False
     time, shortest = x.shape[-1], 8 if torch.is_grad_enabled() else 64 if is_copied else 16
     return time < shortest and x.numel() >= 2048 * time
 
 
-def _result_type(tensor: Tensor) -> torch.dtype:
-    return (tensor.is_floating_point() and autocast_type(tensor)) or tensor.dtype
+def _are_cast_alike(x: Tensor, parameter: Tensor) -> bool:
+    """Whether autocast gives both its half type. It leaves float64 alone."""
+    return parameter.is_floating_point() and parameter.dtype != torch.float64 and autocast_type(x) is not None
