@@ -55,5 +55,6 @@ class CallCache:
                 family.add(tensors, specialize)
 
     def _family_key(self, tensors: Tensors, options: Hashable) -> Hashable:
-        weight = self._weight and tensors[self._weight]
-        return options, is_grad_enabled(), weight.shape if type(weight) in ORDINARY else None  # type: ignore[union-attr]
+        """The weight tells a network's layers apart, so that their sizes do not pass for ones that change."""
+        weight = None if self._weight is None else tensors[self._weight]
+        return options, is_grad_enabled(), weight.numel() if isinstance(weight, Tensor) else None

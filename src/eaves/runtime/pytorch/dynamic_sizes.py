@@ -16,8 +16,8 @@ from eaves.runtime.pytorch.signature import Run, Tensors
 from eaves.runtime.symbolic import Symbol, Trace
 from eaves.runtime.view import Shape
 
-STATIC_SIZES = 8
-"""A network has fewer than this for one shape of weight, and their own fast paths cost less than a trace."""
+_STATIC_SIZES = 8
+"""A network has fewer than this for one size of weight, and their own fast paths cost less than a trace."""
 _FREE_TRACES, _MOST_TRACES = 16, 128
 _PLANS_PER_TRACE = 4
 """About what a trace costs. After the free ones, the others must have saved that many plans for each."""
@@ -52,11 +52,11 @@ class _Branch:
 
 
 class Family:
-    """The calls that have the same options and the same shape of weight. Their traces make a decision tree."""
+    """The calls that have the same options and the same size of weight. Their traces make a decision tree."""
 
     def __init__(self) -> None:
         self._layouts: dict[Hashable, list[Layout]] = {}
-        self._root = _Branch(lambda *_: 0, [])
+        self._root = _Branch(lambda *_: 0, [])  # Every call fails it, so the first trace is an exit like any other.
         self._traces = self._served = 0
 
     def find(self, tensors: Tensors) -> Run | None:
@@ -75,7 +75,7 @@ class Family:
         kind = tuple((each.dtype, each.ndim) if isinstance(each, Tensor) else None for each in tensors)
         earlier = self._layouts.setdefault(kind, [])
         layout = tuple(number for tensor in given for number in (*tensor.shape, *tensor.stride()))
-        if len(earlier) < STATIC_SIZES:
+        if len(earlier) < _STATIC_SIZES:
             earlier += [layout] if layout not in earlier else []
         elif self._traces < min(_FREE_TRACES + self._served // _PLANS_PER_TRACE, _MOST_TRACES):
             self._traces += 1
@@ -113,7 +113,8 @@ def _with_symbols(trace: Trace, operands: dict[str, Any], layouts: Sequence[Layo
             if number is None:
                 read = trace.symbol(history[-1], f"{{}}[{axis}]", whole)
                 number = symbols.setdefault(history, read)
-                assert number == read  # A comparison is a guard.
+                if number is not read:
+                    trace.guard(True, "{} == {}", number, read)
             found.append(number)
         return tuple(found)
 
