@@ -89,8 +89,9 @@ def test_the_operators_pass_opcheck(tensors):
     torch.library.opcheck(torch.ops.eaves.group_norm.default, (*tensors, *settings, True))
     x, weight, bias, residual = (each.detach() for each in tensors)
     y, statistics = torch.ops.eaves.group_norm(x, weight, bias, residual, *settings, True)
-    arguments = x, y, statistics, residual, None, None, *settings, True, True, torch.float32, None
-    torch.library.opcheck(torch.ops.eaves.group_norm_backward.default, arguments)
+    for addend in (None, x.cos()):
+        arguments = x, y, statistics, residual, None, None, addend, *settings, True, True, torch.float32, None
+        torch.library.opcheck(torch.ops.eaves.group_norm_backward.default, arguments)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
