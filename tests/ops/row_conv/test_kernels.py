@@ -163,6 +163,16 @@ def test_levels_whose_taps_reach_no_row_share_out_the_rows(backend, layout, look
     assert "live_levels" in backward
 
 
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+@pytest.mark.parametrize("context", [24, 25, 29, 33, 35, 300])
+@pytest.mark.parametrize("layout", [None, transposed])
+def test_the_cpu_holds_more_sums_for_long_filters_over_long_sequences(backend, context, layout):
+    arguments = case((1105, 40), context, 9, full=True, layout=layout, starts=offsets(601, 0, 5, 13, 486))
+    with eaves.explain() as launches:
+        assert check(backend, arguments) == CPU
+    assert constant_of(launches, "block") == {12}
+
+
 def test_more_channels_than_a_job_or_a_group(backend):
     check(backend, case((2, 70, 1100), 20, 0))
 

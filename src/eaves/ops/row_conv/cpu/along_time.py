@@ -159,7 +159,7 @@ def along_time(
     """The results take the place of the window's first times, which are no longer needed."""
     for group in _groups(tasks, tiling, sizes, weight, bias):
         for segment in Sequences(*extent, starts, lengths).segments(group.tile, tiling.tile_rows):
-            reach = Reach.of(taps, segment.length, has_state=state is not None, is_deep=False)
+            reach = Reach.of(taps, segment.length, has_state=state is not None)
             for t, stop in chunks(segment.start, segment.stop, tiling.chunk):
                 live = minimum(stop, segment.length) - t
                 with simd.when(live > 0):
@@ -204,7 +204,7 @@ def along_time_backward(
         for row in () if partials is None else loop(group.count * (1 + taps.context)):
             sums[0, row, WHOLE] = 0.0
         for segment in Sequences(*extent, starts, lengths).segments(group.tile, tiling.tile_rows):
-            reach = Reach.of(taps, segment.length, has_state=state is not None, is_deep=False)
+            reach = Reach.of(taps, segment.length, has_state=state is not None)
             # How far dz must reach beyond a chunk, and how far the times of the window's results do.
             behind, ahead = (reach.after, reach.before) if wants_rows else (0, 0)
             z_behind, z_ahead = (behind, ahead) if activation else (0, 0)

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from eaves.ops.row_conv.cpu.jobs import BLOCK
 from eaves.ops.row_conv.cpu.staging import WHOLE
 from eaves.runtime.cpu.simd import Array, Value, Var, branches, fma, loop, maximum, minimum, splat, when, where
 from eaves.runtime.dtypes import float64
 
 RUN = 256
 """At most this many terms are added in a row."""
-SPARE_SUMS = BLOCK // 2 - 1
-"""The weights' gradient is summed for half a block of taps at the least, so for up to this many too many."""
+SMALLEST_BLOCK = 4
+"""A block is the sums that a kernel holds in registers: a multiple of this many."""
+SPARE_SUMS = SMALLEST_BLOCK - 1
+"""The weights' gradient is summed for whole blocks of taps, so for up to this many too many."""
 
 _UNROLL = 4
+_FEWEST_REGISTERS = 16
 
 Counts = Callable[[Value, int], Value]
 """Whether a term counts, from the index of its factor and that of its sum."""
@@ -39,19 +41,23 @@ class Reach:
     after: Value
     """They reach so many rows before and after a result."""
     dilation: Value | None
+    block: int
     is_deep: bool
     """Whether there may be more than RUN."""
     links: Array | None = None
     """With a chunk in which some tap does not count, those of its rows."""
 
     @staticmethod
-    def of(taps: Taps, length: Value, *, has_state: bool, is_deep: bool) -> "Reach":
+    def of(
+        taps: Taps, length: Value, *, has_state: bool, block: int = SMALLEST_BLOCK, is_deep: bool = False
+    ) -> "Reach":
         step = 1 if taps.dilation is None else taps.dilation
         most = maximum(length - 1, 0) // step
         lookback = taps.lookback if has_state else minimum(taps.lookback, most)
         lookahead = minimum(taps.context - 1 - taps.lookback, most)
         count = lookback + 1 + lookahead
-        return Reach(taps.lookback - lookback, count, lookback * step, lookahead * step, taps.dilation, is_deep)
+        first = taps.lookback - lookback
+        return Reach(first, count, lookback * step, lookahead * step, taps.dilation, block, is_deep)
 
     def counts(self, row: Any, tap: Any) -> Value:
         """Whether one of these taps counts in the result of a row."""
@@ -81,7 +87,7 @@ def links_for(reach: Reach, links: Array | None, sequence: Value, start: Value, 
 def filter_block(
     reach: Reach, weights: Array, window: Array, row: Value, initial: Value, *, mirrored: bool = False
 ) -> list[Value]:
-    """The BLOCK results whose windows begin at `row`. The mirrored filter gives dx from dz."""
+    """The block of results whose windows begin at `row`. The mirrored filter gives dx from dz."""
     last, step = reach.count - 1, 1 if reach.dilation is None else reach.dilation
     taps = weights.narrow(0, reach.first + last if mirrored else reach.first, reach.count)
     if mirrored:
@@ -93,12 +99,12 @@ def filter_block(
     def run(first: Any, count: Value, start: Value) -> list[Value]:
         factors, near = taps.narrow(0, first, count), window.narrow(0, row + first * step, 0)
         if reach.dilation is None and reach.links is None:
-            return _correlate(factors, near, start, BLOCK)
-        return _correlate_apart(factors, near, start, BLOCK, (step, 1), None if reach.links is None else counts)
+            return _correlate(factors, near, start, reach.block)
+        return _correlate_apart(factors, near, start, reach.block, (step, 1), None if reach.links is None else counts)
 
     if not reach.is_deep:
         return run(0, reach.count, initial)
-    totals = [Var(initial.astype(float64)) for _ in range(BLOCK)]
+    totals = [Var(initial.astype(float64)) for _ in range(reach.block)]
     for tap in loop(0, reach.count, RUN):
         for total, part in zip(totals, run(tap, minimum(reach.count - tap, RUN), splat(0.0)), strict=True):
             total += part
@@ -122,9 +128,10 @@ def add_sums(reach: Reach, sums: Array, dz: Array, signal: Array, with_bias: boo
 def _products(reach: Reach, dz: Array, signal: Array, row: Value) -> Iterator[tuple[Value, list[Value]]]:
     """Groups of taps, each as its first tap and the sum for each. `row` is where dz begins in the chunk."""
     if reach.dilation is None and reach.links is None:
-        whole = (reach.count + SPARE_SUMS) & -BLOCK
-        for start, stop, size in ((0, whole, BLOCK), (whole, reach.count, BLOCK // 2)):
-            for tap in loop(start, stop, size):
+        done: Any = 0
+        for size in range(reach.block, 0, -SMALLEST_BLOCK):
+            first, done = done, done + round_down(reach.count + SPARE_SUMS - done, size)
+            for tap in loop(first, done, size):
                 yield tap, _correlate(dz, signal.narrow(0, tap, 0), splat(0.0), size)
         return
     step = 1 if reach.dilation is None else reach.dilation
@@ -141,7 +148,8 @@ def _products(reach: Reach, dz: Array, signal: Array, row: Value) -> Iterator[tu
 def _correlate(factors: Array, window: Array, initial: Value, sums: int) -> list[Value]:
     """`initial + sum(factors[k] * window[k + i] for k)`, for each i below `sums`. Each load serves several terms."""
     totals = [Var(initial) for _ in range(sums)]
-    for start, stop, step in unrolled(factors.shape[0]):
+    # The sums, the factors and one value of the window each need a register.
+    for start, stop, step in unrolled(factors.shape[0], min(_UNROLL, _FEWEST_REGISTERS - sums - 1)):
         for k in loop(start, stop, step):
             held, near = [factors[k + j, WHOLE] for j in range(step)], window.narrow(0, k, 0)
             for place in range(sums + step - 1):
@@ -165,7 +173,12 @@ def _correlate_apart(
     return [total.get() for total in totals]
 
 
-def unrolled(count: Value) -> tuple[tuple[Any, Any, int], ...]:
+def unrolled(count: Value, step: int = _UNROLL) -> tuple[tuple[Any, Any, int], ...]:
     """The start, stop and step of an unrolled loop, and then of the loop over what it leaves."""
-    whole = count & -_UNROLL
-    return (0, whole, _UNROLL), (whole, count, 1)
+    whole = round_down(count, step)
+    return (0, whole, step), (whole, count, 1)
+
+
+def round_down(count: Value, step: int) -> Value:
+    """`count` is not negative, which LLVM cannot know, so a mask is cheaper than its division."""
+    return count & -step if step.bit_count() == 1 else count // step * step

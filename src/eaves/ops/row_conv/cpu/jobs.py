@@ -9,8 +9,6 @@ from eaves.ops.row_conv.cpu.staging import WHOLE, Rows, clear
 from eaves.runtime.cpu import simd
 from eaves.runtime.cpu.simd import Array, Value, ceil_div, lanes, loop, maximum, minimum
 
-BLOCK = 8
-"""How many sums a kernel holds in registers."""
 SLACK = 16
 """The spare rows after each buffer, which whole blocks and transposed squares may run into."""
 LOCAL_BYTES = 240 << 10
@@ -106,11 +104,13 @@ def chunks(
             yield t, minimum(t + chunk, stop)
 
 
-def read_window(buffer: Array, rows: Rows, state: Rows | None, length: Value, start: Value, stop: Value) -> None:
-    """Read the times [start, stop) of a sequence, with its state or zeros before it, and zeros after it."""
+def read_window(
+    buffer: Array, rows: Rows, state: Rows | None, length: Value, start: Value, stop: Value, block: int
+) -> None:
+    """Read the times [start, stop) of a sequence, with its state or zeros before it, and a block more of zeros."""
     first, beyond = minimum(maximum(start, 0), stop), maximum(minimum(stop, length), start)
     clear(buffer, 0, first - start)
     if state is not None:
         state.read(buffer, start, maximum(start, -state.array.shape[0]), minimum(stop, 0))
     rows.read(buffer, start, first, beyond)
-    clear(buffer, maximum(first, beyond) - start, stop - start + BLOCK)
+    clear(buffer, maximum(first, beyond) - start, stop - start + block)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from eaves.ops.common.activations import Activation
-from eaves.ops.row_conv.cpu.correlation import Reach, Taps, add_sums, filter_block, links_for
-from eaves.ops.row_conv.cpu.jobs import BLOCK, BufferRows, Tiling, chunks, jobs, read_window
+from eaves.ops.row_conv.cpu.correlation import Reach, Taps, add_sums, filter_block, links_for, round_down
+from eaves.ops.row_conv.cpu.jobs import BufferRows, Tiling, chunks, jobs, read_window
 from eaves.ops.row_conv.cpu.sequences import Extent, Sequences
 from eaves.ops.row_conv.cpu.staging import WHOLE, clear, put
 from eaves.runtime.cpu import simd
@@ -38,6 +38,7 @@ def filter_rows(
     *,
     activation: Activation,
     transposed: tuple[str, ...],
+    block: int,
     is_deep: bool,
     nontemporal: bool,
     is_direct: bool,
@@ -56,30 +57,30 @@ def filter_rows(
         for segment in Sequences(*extent, starts, lengths).segments(job.tile, tiling.tile_rows):
             rows, before = job.rows("x", x, segment), job.state(state, segment)
             result, inner = job.rows("out", out, segment), None
-            reach = Reach.of(taps, segment.length, has_state=state is not None, is_deep=is_deep)
+            reach = Reach.of(taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
             if is_direct:
                 first = minimum(maximum(segment.start, reach.before), segment.stop)
                 last = minimum(segment.stop, segment.length - reach.after)
-                inner = first, first + (maximum(last - first, 0) & -BLOCK)
-                for t in loop(*inner, BLOCK):
+                inner = first, first + round_down(maximum(last - first, 0), block)
+                for t in loop(*inner, block):
                     for vector in loop(job.vectors):
                         span = Span(vector * lanes())
-                        for index in range(BLOCK):
-                            rows.prefetch(vector, t + reach.after + BLOCK + index)
+                        for index in range(block):
+                            rows.prefetch(vector, t + reach.after + block + index)
                         column = rows.array.narrow(1, span.start, lanes())
-                        block = filter_block(reach, job.weights(vector), column, t - reach.before, job.bias(vector))
-                        for index, z in enumerate(block):
+                        sums = filter_block(reach, job.weights(vector), column, t - reach.before, job.bias(vector))
+                        for index, z in enumerate(sums):
                             put(result.array.at(t + index), span, activate(z), accumulate, nontemporal)
             for t, stop in chunks(segment.start, segment.stop, tiling.chunk, inner):
                 live = maximum(minimum(stop, segment.length) - t, 0)
                 beyond = t + live + reach.after
                 with when(live > 0):
-                    read_window(window, rows, before, segment.length, t - reach.before, beyond)
+                    read_window(window, rows, before, segment.length, t - reach.before, beyond, block)
                 for linked in links_for(reach, links, segment.sequence, t, t + live):
                     for vector in loop(job.vectors):
                         column, weights = window.at(vector), job.weights(vector)
-                        for row in loop(0, live, BLOCK):
-                            for index in range(BLOCK):
+                        for row in loop(0, live, block):
+                            for index in range(block):
                                 rows.prefetch(vector, beyond + row + index)
                             _put_block(column, row, filter_block(linked, weights, column, row, job.bias(vector)))
                         for row in loop(live) if activation else ():
@@ -112,6 +113,7 @@ def filter_gradients(
     *,
     activation: Activation,
     transposed: tuple[str, ...],
+    block: int,
     is_deep: bool,
     nontemporal: bool,
 ) -> None:
@@ -125,7 +127,7 @@ def filter_gradients(
             clear(sums, 0, sums.shape[1])
         for segment in Sequences(*extent, starts, lengths).segments(job.tile, tiling.tile_rows):
             rows, gradients = job.rows("x", x, segment), job.rows("dy", dy, segment)
-            reach = Reach.of(taps, segment.length, has_state=state is not None, is_deep=is_deep)
+            reach = Reach.of(taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
             # How far dz must reach beyond a chunk, and how far the times of the window's results do.
             behind, ahead = (reach.after, reach.before) if wants_rows else (0, 0)
             z_behind, z_ahead = (behind, ahead) if activation else (0, 0)
@@ -135,10 +137,10 @@ def filter_gradients(
                 # These rows of dz lie inside the sequence.
                 low, high = maximum(behind - t, 0), minimum(live + ahead, segment.length - t) + behind
                 with when(live > 0):
-                    read_window(dz, gradients, None, segment.length, t - behind, t + live + ahead)
+                    read_window(dz, gradients, None, segment.length, t - behind, t + live + ahead, block)
                     if activation or sums is not None:
                         times = t - z_behind - reach.before, t + live + z_ahead + reach.after
-                        read_window(window, rows, job.state(state, segment), segment.length, *times)
+                        read_window(window, rows, job.state(state, segment), segment.length, *times, block)
                     # A filter with links is causal, so the rows of dz begin with the chunk's.
                     for linked in links_for(reach, links, segment.sequence, t, t + high):
                         for vector in loop(job.vectors):
@@ -150,14 +152,14 @@ def filter_gradients(
                             if sums is not None:
                                 own = column.narrow(0, behind, live)
                                 add_sums(linked, sums.at(vector), own, signal.narrow(0, z_behind, 0), bias is not None)
-                            for row in loop(0, live, BLOCK):
-                                for index in range(BLOCK):
+                            for row in loop(0, live, block):
+                                for index in range(block):
                                     gradients.prefetch(vector, stop + ahead + row + index)
                                     if activation or sums is not None:
                                         rows.prefetch(vector, stop + z_ahead + reach.after + row + index)
                                 if wants_rows:
-                                    block = filter_block(linked, weights, column, row, splat(0.0), mirrored=True)
-                                    _put_block(column, row, block)
+                                    results = filter_block(linked, weights, column, row, splat(0.0), mirrored=True)
+                                    _put_block(column, row, results)
                 if state_rows := job.state(dstate, segment):
                     state_rows.write(dz, t, t, minimum(stop, 0), accumulate, False)
                 if dx is not None:
@@ -169,10 +171,10 @@ def _recompute(
     reach: Reach, weights: Array, signal: Array, bias: Value, start: Value, stop: Value
 ) -> Iterator[tuple[Value, Value]]:
     """Each row in [start, stop), with its z."""
-    z = simd.local_array((BLOCK, lanes()))
-    for row in loop(start, stop, BLOCK):
+    z = simd.local_array((reach.block, lanes()))
+    for row in loop(start, stop, reach.block):
         _put_block(z, 0, filter_block(reach, weights, signal, row, bias))
-        for index in loop(minimum(stop - row, BLOCK)):
+        for index in loop(minimum(stop - row, reach.block)):
             yield row + index, z[index, WHOLE]
 
 

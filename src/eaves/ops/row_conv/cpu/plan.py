@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from eaves.ops.row_conv.cpu import along_time, kernels
+from eaves.ops.row_conv.cpu import along_time, flat, kernels
 from eaves.ops.row_conv.cpu.correlation import RUN, SPARE_SUMS, Taps
 from eaves.ops.row_conv.cpu.jobs import LOCAL_BYTES, SLACK, BufferRows, Tiling
 from eaves.ops.row_conv.cpu.sequences import Extent
@@ -16,17 +16,24 @@ from eaves.runtime.view import ALIGNMENT, View, ceil_div
 _CHUNKS_PER_TILE = 8
 _LONGEST_DIRECT_CONTEXT = 12
 """Longer filters read each row so often that staging it pays."""
+_BLOCK, _LARGEST_BLOCK = 8, 12
+_LONG_CONTEXT = 24
 _MOST_WORKSPACES = 32
 _TAPS_PER_COPY = 16
 """This many multiply-adds take about as long as moving their element."""
 _TAPS_PER_TRANSPOSITION = 12
 _MOST_GATHERED_CHANNELS = 4
+_MOST_FLAT_TAPS = 24
+_MOST_FLAT_TERMS = 128
 _FIRST_CACHE_BYTES = 16 << 10
 """A job by time keeps its buffers to half of the first level of cache."""
 _ELEMENTS_PER_TASK = 65536
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    if _suits_flat(plan, problem, out):
+        _launch_flat(plan, problem, out, accumulate)
+        return
     jobs = _jobs_for(plan, problem, [out], is_backward=False)
     if jobs.goes_by_time:
         _launch_by_time(plan, along_time.along_time, problem, accumulate, jobs, out=out)
@@ -92,6 +99,9 @@ class _Jobs:
     def tiles(self) -> int:
         return ceil_div(self.rows, self.tile_rows) or 1
 
+    def tiling(self, width: int) -> Tiling:
+        return Tiling(self.tiles, self.tile_rows, self.chunk, width, self.job_width)
+
     def limit_tiles(self, most: int) -> None:
         self.tile_rows = max(self.tile_rows, ceil_div(self.rows, most * self.chunk) * self.chunk)
 
@@ -123,11 +133,19 @@ def _buffer_rows(problem: Problem, chunk: int, slack: int, is_backward: bool) ->
     return BufferRows(1 + problem.context + slack, window + slack, chunk + halo + slack if is_backward else 0)
 
 
+def _block(problem: Problem) -> int:
+    """Eight sums barely hide the latency of multiply-adds. More are slower for short filters and short sequences."""
+    is_long = problem.context >= _LONG_CONTEXT and problem.sequences.mean_length >= 8 * _LARGEST_BLOCK
+    return _LARGEST_BLOCK if is_long and not (problem.is_dilated or problem.links) else _BLOCK
+
+
 def _jobs_by_channel(plan: Plan, problem: Problem, is_backward: bool) -> _Jobs:
     # Each chunk reads its halo again, so longer filters take longer chunks.
     chunk, most_vectors = 32 if problem.context <= 8 else 64 if problem.context <= 32 else 128, 16
     if runs_along_time(problem.x):
         chunk, most_vectors = 256, 1
+    block = _block(problem)
+    chunk = ceil_div(chunk, 2 * block) * 2 * block
     if problem.is_dilated:
         chunk *= ceil_div(min(4 * _halo(problem), problem.sequences.mean_length), chunk) or 1
     sizes = _buffer_rows(problem, chunk, SLACK, is_backward)
@@ -155,6 +173,43 @@ def _jobs_by_time(plan: Plan, problem: Problem, is_backward: bool) -> _Jobs:
     return _Jobs(True, problem.sequences.rows, chunk, tile_rows, job_width, sizes, column_bytes)
 
 
+def _suits_flat(plan: Plan, problem: Problem, out: View) -> bool:
+    width, time, length = problem.width, problem.sequences.time, problem.sequences.mean_length
+    filter_bytes = (1 + problem.context) * (width + (1 + flat.REGISTERS) * plan.lanes) * plan.real.itemsize
+    if problem.state or problem.links or filter_bytes > LOCAL_BYTES or not all(map(_has_no_gaps, (problem.x, out))):
+        return False
+    taps = min(problem.context, 2 * time - 1)
+    # Rows that do not fill their vectors gain, unless the masked loads at the ends of sequences outweigh that.
+    if width % plan.lanes and length >= 8 * taps:
+        return taps <= (_MOST_FLAT_TAPS if 1 < width < plan.lanes else 4)
+    # In a short sequence, staging the halo costs more than loading a few taps again.
+    return width >= plan.lanes and taps < 8 and length * taps <= _MOST_FLAT_TERMS
+
+
+def _has_no_gaps(view: View) -> bool:
+    (_, time, width), (_, step, channel_step) = view.shape, view.strides
+    return (width == 1 or channel_step == 1) and (time == 1 or step == width)
+
+
+def _launch_flat(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
+    def flattened(view: View) -> View:
+        (batch, time, width), (stride, _, _) = view.shape, view.strides
+        return view.with_axes((batch, time * width), (stride, 1))
+
+    tile_rows = ceil_div(_ELEMENTS_PER_TASK, problem.width)
+    plan.launch(
+        flat.flat,
+        _tasks(problem, ceil_div(problem.sequences.rows, tile_rows), is_backward=False),
+        {"activation": problem.activation.generic},
+        x=flattened(problem.x),
+        weight=problem.weight,
+        bias=problem.bias,
+        out=flattened(out),
+        tile_rows=tile_rows,
+        **_arguments(problem, accumulate),
+    )
+
+
 def _launch_by_time(
     plan: Plan, kernel: CpuKernel, problem: Problem, accumulate: float, jobs: _Jobs, **more: View | None
 ) -> None:
@@ -165,7 +220,9 @@ def _launch_by_time(
         _tasks(problem, jobs.tiles * ceil_div(problem.width, jobs.job_width), is_backward="dy" in more),
         {"activation": problem.activation.generic, "nontemporal": nontemporal},
         **{name: view.permute((0, 2, 1)) if view and view.ndim == 3 else view for name, view in views.items()},
-        **_arguments(problem, accumulate, jobs),
+        **_arguments(problem, accumulate),
+        tiling=jobs.tiling(problem.width),
+        sizes=jobs.sizes,
         weight=problem.weight,
         bias=problem.bias,
     )
@@ -190,6 +247,7 @@ def _launch(
     constants = constants | {
         "activation": problem.activation.generic,
         "transposed": tuple(transposed),
+        "block": _block(problem),
         "is_deep": problem.context > RUN,
         "nontemporal": _is_nontemporal(plan, more.get("out") or more.get("dx"), accumulate),
     }
@@ -198,7 +256,9 @@ def _launch(
         _tasks(problem, tasks, is_backward="dy" in more),
         constants,
         **views | transposed,
-        **_arguments(problem, accumulate, jobs),
+        **_arguments(problem, accumulate),
+        tiling=jobs.tiling(problem.width),
+        sizes=jobs.sizes,
         state=problem.state,
         bias=problem.bias and problem.bias.unsqueeze(0).unsqueeze(0),
         links=problem.links,
@@ -217,10 +277,8 @@ def _tasks(problem: Problem, count: int, *, is_backward: bool) -> Tasks:
     return Tasks(count, (3 if is_backward else 2) * problem.x.nbytes * (1 + problem.context // _TAPS_PER_COPY))
 
 
-def _arguments(problem: Problem, accumulate: float, jobs: _Jobs) -> dict[str, Any]:
+def _arguments(problem: Problem, accumulate: float) -> dict[str, Any]:
     return _bounds(problem.sequences) | {
-        "tiling": Tiling(jobs.tiles, jobs.tile_rows, jobs.chunk, problem.width, jobs.job_width),
-        "sizes": jobs.sizes,
         "taps": Taps(problem.context, problem.lookback, problem.dilation if problem.is_dilated else None),
         "slope": problem.activation.slope,
         "accumulate": accumulate or None,
