@@ -1,5 +1,6 @@
 """NumPy arrays, and whatever NumPy can turn into one, by its own protocols or through DLPack."""
 
+import ctypes
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,16 +36,14 @@ class HostKind(Kind):
         return value
 
     def identify(self, array: np.ndarray) -> tuple[int, Hashable]:
-        address = array.ctypes.data
+        address = _address(array)
         return address, (array.dtype, array.shape, array.strides, address % ALIGNMENT, array.flags.writeable)
 
     def describe(self, name: str, array: np.ndarray) -> Operand:
         from eaves.runtime.cpu.device import processor
 
         dtype, swapped = native(array.dtype)
-        return Operand(
-            processor(), array.ctypes.data, dtype, array.shape, array.strides, array.flags.writeable, swapped
-        )
+        return Operand(processor(), _address(array), dtype, array.shape, array.strides, array.flags.writeable, swapped)
 
     def allocator(self, x: Any, view: View) -> Allocator:
         nbytes, strides = view.nbytes + ALIGNMENT, tuple(stride * view.itemsize for stride in view.strides)
@@ -52,7 +51,7 @@ class HostKind(Kind):
         def allocate(x: Any) -> tuple[np.ndarray, int]:
             # NumPy aligns to 16 bytes only, and non-temporal stores need whole cache lines.
             block = np.empty(nbytes, uint8)
-            address = block.ctypes.data
+            address = _address(block)
             skip = -address % ALIGNMENT
             return np.ndarray(view.shape, view.dtype, block, skip, strides), address + skip
 
@@ -66,6 +65,11 @@ class HostKind(Kind):
 
     def on_host(self, name: str, array: Any) -> np.ndarray:
         return self.convert(name, array, keep_integers=True)
+
+
+def _address(array: np.ndarray) -> int:
+    """NumPy's ABI puts the data pointer right after the object's header. `array.ctypes` takes ten times as long."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _read(name: str, value: Any) -> np.ndarray:
