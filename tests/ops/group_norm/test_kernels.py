@@ -92,6 +92,26 @@ def test_groups_of_any_width(backend, shape, groups, dtype, layout):
     Case(layout(random(shape, dtype)), groups, "silu").check(backend)
 
 
+@on("numpy")
+@pytest.mark.parametrize("positions", [3, 9, 17, 25, 33, 49])
+@pytest.mark.parametrize("gap", [0, 5])
+def test_ragged_planes_with_and_without_gaps(backend, positions, gap):
+    x = np.full((3, 12, positions + gap), np.nan, float32)[..., :positions]
+    x[...] = random(x.shape)
+    Case(x, 3, "silu", residual=True).check(backend)
+
+
+@on("numpy")
+@pytest.mark.parametrize("target", ["x", "residual"])
+def test_the_overlapping_end_of_a_plane_is_read_before_a_result_replaces_it(backend, target):
+    arguments = {"x": backend.put(random((3, 12, 49))), "residual": backend.put(random((3, 12, 49), seed=1))}
+    apart = eaves.group_norm(arguments["x"], 3, residual=arguments["residual"])
+    with eaves.explain() as launches:
+        y = eaves.group_norm(arguments["x"], 3, residual=arguments["residual"], out=arguments[target])
+    assert launches[-1].constants["overlaps"]
+    np.testing.assert_array_equal(y, apart)
+
+
 @pytest.mark.parametrize("x", [random((2, 2056, 3), float16), last((2, 600, 9), float16)], ids=["planes", "columns"])
 def test_a_group_wider_than_a_tile(backend, x):
     Case(x, 1).check(backend)

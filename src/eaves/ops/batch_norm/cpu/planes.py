@@ -69,4 +69,4 @@ def _backward(part: Part, channels: Channels, sums: Array | None, phase: Phase) 
 
 def _write(part: Part, coefficients: Coefficients, phase: Phase) -> None:
     for line in part.stretches(clears_padding=True):
-        part.write(line, coefficients, phase)
+        part.write(line, coefficients, prefetches=phase == Phase.BOTH)

@@ -89,10 +89,16 @@ class Lines:
             if name in self.tensors:
                 self.tensors[name].prefetch(index)
 
-    def write(self, span: Span, coefficients: Coefficients) -> None:
+    def read(self, span: Span, coefficients: Coefficients) -> tuple[Value, Value]:
+        """All that `write` needs of the inputs."""
+        return self._gradient(span, coefficients) if self.is_backward else self._normalized(span, coefficients)
+
+    def write(self, span: Span, coefficients: Coefficients, inputs: tuple[Value, Value] | None = None) -> None:
+        """`inputs` is what `read` gave earlier, if results may since have replaced them."""
+        inputs = inputs or self.read(span, coefficients)
         if self.is_backward:
-            return self._write_gradients(span, coefficients, *self._gradient(span, coefficients))
-        _, z = self._normalized(span, coefficients)
+            return self._write_gradients(span, coefficients, *inputs)
+        _, z = inputs
         self._store("out", span, self.formula.activation.cpu.forward(simd, z, self.slope))
         if "mask_bytes" in self.tensors:
             self.tensors["mask_bytes"][span] = where(mask_bit(self.formula.activation, z), 1.0, 0.0)

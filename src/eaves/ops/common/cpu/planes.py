@@ -1,12 +1,11 @@
 """A norm's two passes over values whose neighbours in memory share their statistics, as in NCHW."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaves.ops.common.cpu.epilogue import Coefficients, GradientSums
 from eaves.ops.common.cpu.lines import Lines, runs
 from eaves.ops.common.cpu.moments import Moments, assign, wide
-from eaves.ops.common.norm import Phase
 from eaves.runtime.cpu.simd import (
     Array,
     Span,
@@ -53,14 +52,30 @@ class Part:
     def stretches(self, *, clears_padding: bool = False) -> Iterator[Lines]:
         return (line for _, line in self.planes(clears_padding=clears_padding))
 
-    def write(self, line: Lines, coefficients: Coefficients, phase: Phase) -> None:
+    def joined(self) -> "Part":
+        """A part of x alone, in which planes that follow one another without a gap are one plane."""
+        x = self.lines.x
+        outer, members, middle = x.shape
+        is_gapless = x.strides[0] == middle
+        x = replace(x, shape=(where(is_gapless, 1, outer), members, where(is_gapless, outer * middle, middle)))
+        return replace(self, lines=replace(self.lines, tensors={"x": x}))
+
+    def write(self, line: Lines, coefficients: Coefficients, *, prefetches: bool) -> None:
         x = self.lines.x
         ahead = where(x.shape[2] * x.dtype.itemsize < _SHORT_PLANE_BYTES, 2, 1) * x.strides[1]
         for span in line.spans(unroll=2):
-            if phase == Phase.BOTH and span.unroll_index * lanes() * x.dtype.itemsize % ALIGNMENT == 0:
+            if prefetches and span.unroll_index * lanes() * x.dtype.itemsize % ALIGNMENT == 0:
                 # This pass finds its own values in the cache, so memory is free to bring the next member's.
                 line.prefetch(span.start + ahead, results=not line.formula.nontemporal)
             line.write(span, coefficients)
+
+    def write_overlapping(self, line: Lines, coefficients: Coefficients, *, prefetches: bool) -> None:
+        """For a line of a vector or more. The last vector overlaps the one before, since masked stores are slow."""
+        length = line.x.shape[0]
+        last = Span(length - lanes())
+        inputs = line.read(last, coefficients)
+        self.write(line.line(start=0, stop=(length - 1) & -lanes()), coefficients, prefetches=prefetches)
+        line.write(last, coefficients, inputs)
 
 
 def _short_runs(lines: Iterable[Lines]) -> Iterator[Lines]:

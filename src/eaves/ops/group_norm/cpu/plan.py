@@ -1,6 +1,7 @@
 """Which CPU kernels serve a problem, and how their work is cut into tasks."""
 
 from dataclasses import replace
+from typing import Any
 
 from eaves.ops.common.activations import IDENTITY
 from eaves.ops.common.cpu.columns import TILE
@@ -111,10 +112,16 @@ class _Tiling:
         group_width = problem.group_channels * self.repeat
         division = Division(group_width, self._band_width, self._pieces, self.parts, self._samples)
         geometry: dict[str, Argument] = {"parts": self.parts} if self._has_planes else {"division": division}
+        constants: dict[str, Any] = {"formula": formula, "phase": phase}
+        if self._has_planes:
+            # Fetching the next group early slows a tensor that is in the cache already.
+            constants["prefetches"] = phase == Phase.BOTH and plan.bypasses_cache(problem.x.nbytes)
+            # A part of a plane might not fill a vector.
+            constants["overlaps"] = phase == Phase.BOTH and not is_aligned and problem.positions > plan.lanes
         plan.launch(
             planes if self._has_planes else columns,
             Tasks(self.runs * self.parts * self._tiles, problem.nbytes),
-            {"formula": formula, "phase": phase},
+            constants,
             **tensors,
             **geometry,
             **arguments,

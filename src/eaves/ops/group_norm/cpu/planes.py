@@ -24,6 +24,8 @@ def planes(
     *,
     formula: Formula,
     phase: Phase,
+    prefetches: bool,
+    overlaps: bool,
     **arrays: Any,
 ) -> None:
     """Tensors are (samples, channels of a group, groups, positions). `terms` is (samples * parts, 2, channels)."""
@@ -39,11 +41,12 @@ def planes(
             own_terms = terms and terms.at(sample * parts + index).narrow(1, member * width, width)
             groups.record(group, index, _gradient_sums(part, groups.read(group), weights, biases, own_terms))
         elif phase != Phase.APPLY:
-            groups.record(group, index, moments_of(part.stretches()))
+            groups.record(group, index, moments_of(part.joined().stretches()))
         if phase != Phase.REDUCE:
             shared = groups.read(group, corrected=True)
+            write = part.write_overlapping if overlaps else part.write
             for channel, line in part.planes():
-                part.write(line, shared.coefficients(weights[channel], biases[channel]), phase)
+                write(line, shared.coefficients(weights[channel], biases[channel]), prefetches=prefetches)
 
 
 def _gradient_sums(part: Part, group: Group, weights: Array, biases: Array, terms: Array | None) -> GradientSums:
