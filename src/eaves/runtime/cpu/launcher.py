@@ -36,7 +36,8 @@ from eaves.runtime.plan import Tasks
 
 _LEAST_BYTES_PER_THREAD = 96 << 10
 _CHUNKS_PER_THREAD = 16
-_STAYS_IN_CACHE = 4 << 20
+_CACHE_BYTES_PER_THREAD, _LEAST_CACHE_BYTES = 4 << 20, 32 << 20
+"""A few threads have the last level of cache to themselves."""
 
 # The function's argument: at which of its words the launches start, how many it runs, on how many threads, OpenMP's
 # function or else 0, the pool's mailboxes, a zero, the word in each slot, and then the table.
@@ -118,7 +119,8 @@ def _emit() -> str:
         # A smaller team than PyTorch's would make OpenMP end the other threads, and start them again later.
         team = where((openmp != 0) & (useful > 1), threads, maximum(useful, 1))
         # Small work is cut once for each thread, so that a core meets the same data, in its own cache, at each launch.
-        chunks = where(nbytes < team * _STAYS_IN_CACHE, team, team * _CHUNKS_PER_THREAD)
+        stays_in_cache = nbytes < maximum(team * _CACHE_BYTES_PER_THREAD, _LEAST_CACHE_BYTES)
+        chunks = where(stays_in_cache, team, team * _CHUNKS_PER_THREAD)
         header = {NEXT_TASK: 0, TASK_COUNT: tasks, CHUNK: ceil_div(tasks, chunks), WORK: work}
         for index, value in (header | {MAILBOXES: given.read(_MAILBOXES), HELPERS: team - 1}).items():
             block.write(index, value)
