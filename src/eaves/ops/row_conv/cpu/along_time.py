@@ -14,7 +14,7 @@ from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv.cpu.correlation import Reach, Taps, unrolled
 from eaves.ops.row_conv.cpu.jobs import LOCAL_BYTES, BufferRows, Tiling, chunks
 from eaves.ops.row_conv.cpu.sequences import Extent, Segment, Sequences
-from eaves.ops.row_conv.cpu.staging import WHOLE
+from eaves.ops.row_conv.cpu.staging import WHOLE, put
 from eaves.runtime.cpu import simd
 from eaves.runtime.cpu.simd import Array, Span, Value, Var, ceil_div, fma, lanes, loop, maximum, minimum, spans, splat
 from eaves.runtime.dtypes import float64
@@ -96,26 +96,32 @@ def _write(lines: Array, buffer: Array, start: Value, stop: Value, accumulate: A
     for channel in loop(lines.shape[0]):
         line = lines.at(channel).narrow(0, start, 0)
         for span in spans(live, nontemporal=line if nontemporal else None):
-            value = buffer[channel, Span(span.start)]
-            line[span] = value if accumulate is None else value + accumulate * line[span]
-        for span in spans(maximum(stop - start - live, 0)):
-            line[span + live] = 0.0 if accumulate is None else accumulate * line[span + live]
+            put(line, span, buffer[channel, Span(span.start)], accumulate, False)
+    _write_zeros(lines, start + live, stop, accumulate)
+
+
+def _write_zeros(lines: Array, start: Value, stop: Value, accumulate: Any) -> None:
+    for channel in loop(simd.where(start < stop, lines.shape[0], 0)):
+        line = lines.at(channel).narrow(0, start, 0)
+        for span in spans(stop - start):
+            line[span] = 0.0 if accumulate is None else accumulate * line[span]
 
 
 def _filter(
     reach: Reach, weights: Array, window: Array, count: Value, *, mirrored: bool = False
-) -> Iterator[tuple[Value, Value]]:
-    """Vectors of the first `count` results, each with its place. The mirrored filter gives dx, and has no bias."""
+) -> Iterator[tuple[Span, Value]]:
+    """Vectors of the first `count` results, each with its span. The mirrored filter gives dx, and has no bias."""
     step, whole = 1 if reach.dilation is None else reach.dilation, count & -(_BLOCK * lanes())
-    for start, stop, size in ((0, whole, _BLOCK), (whole, count, 1)):
-        for row in loop(start, stop, size * lanes()):
+    blocks, rest = map(Span, loop(0, whole, _BLOCK * lanes())), (span + whole for span in spans(count - whole))
+    for size, firsts in ((_BLOCK, blocks), (1, rest)):
+        for first in firsts:
             totals = [Var(splat(0.0 if mirrored else weights[0])) for _ in range(size)]
             for tap in loop(reach.count):
                 weight = splat(weights[reach.first + (reach.count - tap if mirrored else 1 + tap)])
                 for index, total in enumerate(totals):
-                    total.set(fma(weight, window[Span(row + tap * step + index * lanes())], total))
+                    total.set(fma(weight, window[Span(first.start + tap * step + index * lanes())], total))
             for index, total in enumerate(totals):
-                yield row + index * lanes(), total.get()
+                yield first + index * lanes(), total.get()
 
 
 def _add_sums(reach: Reach, sums: Array, dz: Array, signal: Array, with_bias: bool) -> None:
@@ -156,21 +162,28 @@ def along_time(
     activation: Activation,
     nontemporal: bool,
 ) -> None:
-    """The results take the place of the window's first times, which are no longer needed."""
+    """Non-temporal stores must be aligned, so their results wait in the place of the window's first times."""
     for group in _groups(tasks, tiling, sizes, weight, bias):
         for segment in Sequences(*extent, starts, lengths).segments(group.tile, tiling.tile_rows):
             reach = Reach.of(taps, segment.length, has_state=state is not None)
             for t, stop in chunks(segment.start, segment.stop, tiling.chunk):
-                live = minimum(stop, segment.length) - t
+                live, results = minimum(stop, segment.length) - t, group.lines(out, segment)
                 with simd.when(live > 0):
                     times = t - reach.before, t + live + reach.after
                     _read(group.window, group.lines(x, segment), group.state(state, segment), *times)
                     for channel in loop(group.count):
                         window, upcoming = group.window.at(channel), group.upcoming(x, segment, stop).at(channel)
-                        for row, z in _filter(reach, group.weights.at(channel), window, live):
-                            upcoming.prefetch_vector(row)
-                            window[Span(row)] = activation.cpu.forward(simd, z, slope)
-                _write(group.lines(out, segment), group.window, t, stop, accumulate, nontemporal)
+                        for span, z in _filter(reach, group.weights.at(channel), window, live):
+                            upcoming.prefetch_vector(span.start)
+                            y = activation.cpu.forward(simd, z, slope)
+                            if nontemporal:
+                                window[Span(span.start)] = y
+                            else:
+                                put(results.at(channel), span + t, y, accumulate, False)
+                if nontemporal:
+                    _write(results, group.window, t, stop, accumulate, nontemporal)
+                else:
+                    _write_zeros(results, t + maximum(live, 0), stop, accumulate)
 
 
 def along_time_backward(
@@ -221,18 +234,18 @@ def along_time_backward(
                     for channel in loop(group.count):
                         dz, signal, weights = group.dz.at(channel), group.window.at(channel), group.weights.at(channel)
                         inside = dz.narrow(0, low, maximum(high - low, 0))
-                        for row, z in (
+                        for span, z in (
                             _filter(reach, weights, signal.narrow(0, low, 0), *inside.shape) if activation else ()
                         ):
-                            gradient = activation.cpu.backward(simd, inside[Span(row)], z, slope)
-                            inside[Span(row)] = Span.within(row, *inside.shape).where(gradient)
+                            gradient = activation.cpu.backward(simd, inside[Span(span.start)], z, slope)
+                            inside[Span(span.start)] = span.where(gradient)
                         if partials is not None:
                             own = dz.narrow(0, behind, live)
                             _add_sums(reach, sums.at(channel), own, signal.narrow(0, z_behind, 0), bias is not None)
-                        for row, value in _filter(reach, weights, dz, live, mirrored=True) if wants_rows else ():
+                        for span, value in _filter(reach, weights, dz, live, mirrored=True) if wants_rows else ():
                             for array in (dy, x) if reads_x else (dy,):
-                                group.upcoming(array, segment, stop).at(channel).prefetch_vector(row)
-                            dz[Span(row)] = value
+                                group.upcoming(array, segment, stop).at(channel).prefetch_vector(span.start)
+                            dz[Span(span.start)] = value
                 if (before := group.state(dstate, segment)) is not None:
                     _write(before, group.dz, t, minimum(stop, 0), accumulate, False)
                 if dx is not None:
