@@ -35,7 +35,7 @@ def tiny(name):
 def convolutions(launches):
     """How many filtered whole sequences, and how many were decoding steps."""
     steps = sum(launch.kernel.startswith("update") for launch in launches)
-    return sum("out" in launch.arguments and "state" in launch.arguments for launch in launches), steps
+    return sum(launch.kernel == "flat" or {"out", "state"} <= {*launch.arguments} for launch in launches), steps
 
 
 def train(model, tokens):
