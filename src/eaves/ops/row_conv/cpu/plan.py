@@ -176,7 +176,8 @@ def _jobs_by_time(plan: Plan, problem: Problem, is_backward: bool) -> _Jobs:
 def _suits_flat(plan: Plan, problem: Problem, out: View) -> bool:
     width, time, length = problem.width, problem.sequences.time, problem.sequences.mean_length
     filter_bytes = (1 + problem.context) * (width + (1 + flat.REGISTERS) * plan.lanes) * plan.real.itemsize
-    if problem.state or problem.links or filter_bytes > LOCAL_BYTES or not all(map(_has_no_gaps, (problem.x, out))):
+    has_gaps = not all(view.select(0, 0).is_contiguous for view in (problem.x, out))
+    if problem.state or problem.links or filter_bytes > LOCAL_BYTES or has_gaps:
         return False
     taps = min(problem.context, 2 * time - 1)
     # Rows that do not fill their vectors gain, unless the masked loads at the ends of sequences outweigh that.
@@ -184,11 +185,6 @@ def _suits_flat(plan: Plan, problem: Problem, out: View) -> bool:
         return taps <= (_MOST_FLAT_TAPS if 1 < width < plan.lanes else 4)
     # In a short sequence, staging the halo costs more than loading a few taps again.
     return width >= plan.lanes and taps < 8 and length * taps <= _MOST_FLAT_TERMS
-
-
-def _has_no_gaps(view: View) -> bool:
-    (_, time, width), (_, step, channel_step) = view.shape, view.strides
-    return (width == 1 or channel_step == 1) and (time == 1 or step == width)
 
 
 def _launch_flat(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
