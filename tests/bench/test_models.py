@@ -2,13 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from eaves.bench.layers import LAYERS
-from eaves.bench.models import comparison
+from eaves.bench.models import comparison, survey
 from eaves.bench.models.catalog import MODELS
 from eaves.bench.models.results import Measurement, ModelRun
 from eaves.cli import app
@@ -97,10 +98,26 @@ def test_several_models_share_a_file_and_outlast_a_failing_variant(calls, tmp_pa
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_gives_a_loss_that_reaches_all_its_weights(name):
     pytest.importorskip(MODELS[name].package)
-    with torch.device("meta"):
-        model, loss = MODELS[name].build(2, "meta")
-    loss(model).backward()
-    assert all(weight.grad is not None for weight in model.parameters())
+    with torch.device("cpu" if name == "yolo11s" else "meta"):  # The detector reads its strides as it is built.
+        model, batch, loss = MODELS[name].build(2, "meta")
+    loss(model, *batch).backward()
+    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
+
+
+def test_the_survey_times_each_case_and_skips_a_model_without_its_package(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torchvision")
+    monkeypatch.setattr(survey, "ProcessPoolExecutor", lambda count, context: ThreadPoolExecutor(count))
+    monkeypatch.setattr(survey, "SMALL_BATCH", 2)
+    monkeypatch.setattr(survey, "_FEWEST_TURNS", 1)
+    monkeypatch.setitem(MODELS, "resnet18", replace(MODELS["resnet18"], usual_batch=3))
+    monkeypatch.setitem(MODELS, "gpt2", replace(MODELS["gpt2"], package="a_missing_package"))
+    survey.main("resnet18,gpt2", device="cpu", seconds=0, json_file=tmp_path / "run.json")
+    assert "gpt2 is skipped" in capsys.readouterr().out
+    results = json.loads((tmp_path / "run.json").read_text())["results"]
+    cases = [(each["run"]["batch"], each["run"]["training"]) for each in results]
+    assert cases == [(3, True), (2, True), (3, False), (2, False)]
+    for each in results:
+        assert [result["variant"] for result in each["results"] if result["step_seconds"] > 0] == ["eager", "converted"]
 
 
 def test_tiny_calls_cover_each_layer_and_phase(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The models that `eaves bench --model` knows. All have random weights, and learn one random batch."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,10 @@ class Task(NamedTuple):
     """A model, and its loss on one fixed batch."""
 
     model: Any
-    loss: Callable[[Any], Any]
-    """It takes the model, or a variant of it."""
+    batch: tuple[Any, ...]
+    """Tensors whose first axis counts the samples."""
+    loss: Callable[..., Any]
+    """It takes the model, or a variant of it, and then the tensors of a batch."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def _classification(model: Any, batch: int, device: str, sample: tuple[int, ...]
 
     images = _images(batch, sample, model, device)
     labels = torch.randint(classes, (batch,), device=device)
-    return Task(model, lambda model: torch.nn.functional.cross_entropy(model(images), labels))
+    return Task(model, (images, labels), lambda model, x, labels: torch.nn.functional.cross_entropy(model(x), labels))
 
 
 _imagenet = partial(_classification, sample=(3, 224, 224), classes=1000)
@@ -47,6 +50,11 @@ _imagenet = partial(_classification, sample=(3, 224, 224), classes=1000)
 
 def _torchvision(name: str, batch: int, device: str, **options: object) -> Task:
     return _imagenet(import_module("torchvision").models.get_model(name, **options), batch, device)
+
+
+def _cifar_resnet18(batch: int, device: str) -> Task:
+    model = import_module("torchvision").models.resnet18(num_classes=10)
+    return _classification(model, batch, device, (3, 32, 32), classes=10)
 
 
 def _timm(name: str, batch: int, device: str) -> Task:
@@ -76,7 +84,40 @@ def _autoencoder(batch: int, device: str) -> Task:
         layers_per_block=2,
     )
     images = _images(batch, (3, 256, 256), model, device)
-    return Task(model, lambda model: torch.nn.functional.mse_loss(model(images).sample, images))
+    return Task(model, (images,), lambda model, images: torch.nn.functional.mse_loss(model(images).sample, images))
+
+
+def _ddpm_unet(batch: int, device: str) -> Task:
+    """The U-Net that DDPM trains on CIFAR-10, without its dropout."""
+    import torch
+
+    model = import_module("diffusers").UNet2DModel(
+        sample_size=32,
+        block_out_channels=(128, 256, 256, 256),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        attention_head_dim=None,
+    )
+    images = _images(batch, (3, 32, 32), model, device)
+    tensors = images, torch.randint(1000, (batch,), device=device), torch.randn_like(images)
+    return Task(model, tensors, lambda model, x, t, noise: torch.nn.functional.mse_loss(model(x, t).sample, noise))
+
+
+def _yolo11s(batch: int, device: str) -> Task:
+    """The detector without its own loss, which waits for the GPU. It learns to predict zeros."""
+
+    def loss(model: Any, images: Any) -> Any:
+        result = model(images)
+        predictions = result if model.training else result[1]
+        return predictions["boxes"].float().square().mean() + predictions["scores"].float().square().mean()
+
+    os.environ.setdefault("YOLO_OFFLINE", "true")  # Ultralytics would otherwise look for a network as it is imported.
+    model = import_module("ultralytics.nn.tasks").DetectionModel("yolo11s.yaml", verbose=False)
+    return Task(model, (_images(batch, (3, 640, 640), model, device),), loss)
+
+
+def _next_token_loss(model: Any, tokens: Any) -> Any:
+    return model(input_ids=tokens, labels=tokens).loss
 
 
 def _gpt2(batch: int, device: str) -> Task:
@@ -87,7 +128,7 @@ def _gpt2(batch: int, device: str) -> Task:
     config = transformers.GPT2Config()
     model = transformers.GPT2LMHeadModel(config).to(device)
     tokens = torch.randint(config.vocab_size, (batch, config.n_positions), device=device)
-    return Task(model, lambda model: model(input_ids=tokens, labels=tokens).loss)
+    return Task(model, (tokens,), _next_token_loss)
 
 
 def _conformer(batch: int, device: str) -> Task:
@@ -100,8 +141,11 @@ def _conformer(batch: int, device: str) -> Task:
     config = modeling.Wav2Vec2ConformerConfig(**sizes, **options, attn_implementation="sdpa")
     model = modeling.Wav2Vec2ConformerEncoder(config).to(device)
     del model.pos_conv_embed  # The encoder builds it, and never calls it.
-    frames, target = torch.randn(2, batch, 750, 512, device=device)
-    return Task(model, lambda model: torch.nn.functional.mse_loss(model(frames).last_hidden_state.float(), target))
+
+    def loss(model: Any, frames: Any, target: Any) -> Any:
+        return torch.nn.functional.mse_loss(model(frames).last_hidden_state.float(), target)
+
+    return Task(model, tuple(torch.randn(2, batch, 750, 512, device=device)), loss)
 
 
 def _lfm2(batch: int, device: str) -> Task:
@@ -114,10 +158,11 @@ def _lfm2(batch: int, device: str) -> Task:
     config = transformers.Lfm2Config(**sizes, num_hidden_layers=len(layers), layer_types=layers)
     model = transformers.Lfm2ForCausalLM(config).to(device)
     tokens = torch.randint(config.vocab_size, (batch, 1024), device=device)
-    return Task(model, lambda model: model(input_ids=tokens, labels=tokens).loss)
+    return Task(model, (tokens,), _next_token_loss)
 
 
 MODELS = {
+    "resnet18": Model("torchvision", 128, _cifar_resnet18),
     # Without the zeros, ResNet-50's first steps are chaotic: PyTorch's own two layouts part ways within three.
     "resnet50": Model("torchvision", 256, partial(_torchvision, "resnet50", zero_init_residual=True)),
     "mobilenet_v2": Model("torchvision", 256, partial(_torchvision, "mobilenet_v2")),
@@ -125,7 +170,10 @@ MODELS = {
     "densenet121": Model("torchvision", 128, partial(_torchvision, "densenet121")),
     "efficientnet_b0": Model("torchvision", 256, partial(_torchvision, "efficientnet_b0")),
     "timm_efficientnet_b0": Model("timm", 256, partial(_timm, "efficientnet_b0")),
+    "timm_efficientnetv2_rw_t": Model("timm", 128, partial(_timm, "efficientnetv2_rw_t")),
     "timm_resnetv2_50": Model("timm", 192, partial(_timm, "resnetv2_50")),
+    "yolo11s": Model("ultralytics", 32, _yolo11s),
+    "ddpm_unet": Model("diffusers", 128, _ddpm_unet),
     "decoder": Model("torch", 8, _decoder),
     "encoder_3d": Model("torch", 2, _encoder_3d),
     "autoencoder": Model("diffusers", 4, _autoencoder),
