@@ -20,7 +20,7 @@ from typing import Annotated, Any
 
 import typer
 
-from eaves.bench.devices import open_device
+from eaves.bench.devices import DeviceName, open_device
 from eaves.bench.models.catalog import MODELS
 from eaves.bench.models.results import Comparison, Measurement, ModelRun
 from eaves.bench.results import installed_versions, save_json
@@ -40,7 +40,7 @@ _variants: list[Any] = []
 def main(
     model: Annotated[str, typer.Option(help="Models, joined by commas.", show_default="all")] = ",".join(MODELS),
     variants: Annotated[str, typer.Option(help="The first is the baseline.")] = "eager,converted",
-    device: str = "cuda",
+    device: DeviceName = "cuda",
     graph: Annotated[bool, typer.Option("--graph", help="Also time the converted step as one CUDA graph.")] = False,
     seconds: Annotated[float, typer.Option(help="How long the variants take turns at each case.")] = 1.2,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
