@@ -72,10 +72,14 @@ def test_shared_corrupt_and_unwritable_caches(tmp_path):
     entries = sorted(cache.glob("cpu/*"))
     sound = [entry.read_bytes() for entry in entries]
     assert len(entries) >= len(CALLS)
-    for entry, damaged in zip(
-        entries, [b"", sound[1][:-99], sound[0], sound[3][:99] + bytes(9) + sound[3][108:]], strict=False
-    ):
-        entry.write_bytes(damaged)
+    # Each object file is stored twice after a checksum: under its sources, and under its text.
+    codes = sorted({content[32:] for content in sound})
+    other = next(content for content in sound if content.endswith(codes[-1]))
+    damages = [lambda _: b"", lambda old: old[:-99], lambda _: other, lambda old: old[:99] + b"x" * 9 + old[108:]]
+    for code, damage in zip(codes, damages, strict=False):
+        for entry, content in zip(entries, sound, strict=True):
+            if content.endswith(code):
+                entry.write_bytes(damage(content))
     digests.append(finish(start(script, tmp_path, EAVES_CACHE_DIR=str(cache))))
     assert [entry.read_bytes() for entry in entries] == sound
 

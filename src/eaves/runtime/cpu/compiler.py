@@ -15,14 +15,21 @@ from eaves.runtime.cpu.machine import machine
 
 _PACKAGE = Path(__file__).parents[2]
 
+# Every choice that changes the object file of a given text belongs in these two, because they are in the cache's key.
+_CODE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
+# Kernels are written with the vectors and the unrolling that they need.
+_PASS_OPTIONS = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
+
 
 class Compiler:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         self._llvm = llvm.Target.from_default_triple().create_target_machine(
-            machine().name, machine().feature_flags, reloc="pic", codemodel="small"
+            machine().name, machine().feature_flags, **_CODE_OPTIONS
         )
+        host = self._llvm.triple, machine().name, machine().feature_flags
+        self._settings = host, llvmlite.__version__, _CODE_OPTIONS, _PASS_OPTIONS
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
         self._libraries: list[Any] = []  # The code lives as long as these do.
 
@@ -35,12 +42,8 @@ class Compiler:
         imports: Mapping[str, int] | None = None,
     ) -> list[int]:
         """The addresses of the exported functions. `emit` runs only if this variant of `origin` is not on disk."""
-        # Emitting takes longer than reading the sources, so the key holds the emitted text only where they are missing.
-        sources = _source_digests(origin) or emit()
-        host = machine().name, machine().feature_flags, llvmlite.__version__
-        key = repr((origin.__module__, origin.__name__, variant, sources, host))
         builder = llvm.JITLibraryBuilder().add_current_process()
-        builder.add_object_img(cached("cpu", key, lambda: self._compile(emit())))
+        builder.add_object_img(self._object_of_variant(origin, variant, emit))
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or {}).items():
@@ -48,13 +51,27 @@ class Compiler:
         self._libraries.append(builder.link(self._linker, uuid.uuid4().hex))
         return [self._libraries[-1][name] for name in exports]
 
+    def _object_of_variant(self, origin: Callable[..., Any], variant: Hashable, emit: Callable[[], str]) -> bytes:
+        """Emitting takes longer than reading the sources, so the sources are the first key.
+
+        After any edit of them the variant is emitted again, but it is compiled only if its text has changed.
+        """
+        sources = _source_digests(origin)
+        if sources is None:
+            return self._object_of_text(emit())
+        key = repr((origin.__module__, origin.__name__, variant, sources, self._settings))
+        return cached("cpu", key, lambda: self._object_of_text(emit()))
+
+    def _object_of_text(self, text: str) -> bytes:
+        return cached("cpu", repr((text, self._settings)), lambda: self._compile(text))
+
     def _compile(self, text: str) -> bytes:
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = self._llvm.triple, str(self._llvm.target_data)
         module.verify()
-        # Kernels are written with the vectors and the unrolling that they need.
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        options = llvm.create_pipeline_tuning_options()
+        for name, value in _PASS_OPTIONS.items():
+            setattr(options, name, value)
         builder = llvm.create_pass_builder(self._llvm, options)
         builder.getModulePassManager().run(module, builder)
         return self._llvm.emit_object(module)
