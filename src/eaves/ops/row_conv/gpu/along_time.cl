@@ -24,9 +24,9 @@ INLINE real filtered(const real *window, const real *weights, uint link, real su
 
 KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLOBAL const weight_t *weight,
                   GLOBAL const bias_t *bias, GLOBAL out_t *RESTRICT out, GLOBAL const char *bounds,
-                  GLOBAL const links_t *RESTRICT links, Strides x_strides, Strides state_strides,
-                  Strides weight_strides, Strides bias_strides, Strides out_strides, Sequences sequences, i64 rows,
-                  i64 width, i64 tiles, i64 tile_rows, real slope, real accumulate)
+                  GLOBAL const links_t *links, Strides x_strides, Strides state_strides, Strides weight_strides,
+                  Strides bias_strides, Strides out_strides, Sequences sequences, i64 rows, i64 width, i64 tiles,
+                  i64 tile_rows, real slope, real accumulate)
 {
     if (LINKED) wait_for_previous_kernel();
     Team team = team_of(bounds, sequences, rows, width, tiles, tile_rows);
@@ -70,7 +70,7 @@ KERNEL along_time(GLOBAL const x_t *RESTRICT x, GLOBAL const state_t *state, GLO
 KERNEL along_time_backward(GLOBAL const x_t *RESTRICT x, GLOBAL const dy_t *RESTRICT dy, GLOBAL const state_t *state,
                            GLOBAL const weight_t *weight, GLOBAL const bias_t *bias, GLOBAL dx_t *RESTRICT dx,
                            GLOBAL dstate_t *dstate, GLOBAL real *partials, GLOBAL const char *bounds,
-                           GLOBAL const links_t *RESTRICT links, Strides x_strides, Strides dy_strides,
+                           GLOBAL const links_t *links, Strides x_strides, Strides dy_strides,
                            Strides state_strides, Strides weight_strides, Strides bias_strides, Strides dx_strides,
                            Strides dstate_strides, Sequences sequences, i64 rows, i64 width, i64 tiles, i64 tile_rows,
                            real slope, real accumulate)

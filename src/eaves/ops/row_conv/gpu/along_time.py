@@ -106,7 +106,9 @@ class _Geometry:
 
         self.tiles = ceil_div(rows, tile_rows)
         blocks = ceil_div(self.tiles * problem.width * team, threads)
-        self.grid = Grid(blocks, threads, min_blocks=min_blocks, dependent_launch=problem.links is not None)
+        # The kernels take x and dy as `const RESTRICT`, so they must not overlap a launch that copies those.
+        follows_link = problem.links is not None and plan.launches[-1].kernel == "link"
+        self.grid = Grid(blocks, threads, min_blocks=min_blocks, dependent_launch=follows_link)
         self.constants: dict[str, int | str] = {
             "VEC": vec,
             "STEP": step,

@@ -39,6 +39,7 @@ INLINE void sync_block() { __syncthreads(); }
 
 // A launch with `Grid.dependent_launch` may start once every block of the one before has called `launch_dependents` or
 // ended. It must call `wait_for_previous_kernel` before it touches memory that any earlier launch may use.
+// What those launches write must not be `const RESTRICT` in it, or the compiler may move the loads before the wait.
 INLINE void launch_dependents()
 {
 #if ARCH >= 90
