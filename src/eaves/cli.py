@@ -34,6 +34,7 @@ from eaves.bench.workloads import (
     sweep_workloads,
 )
 from eaves.runtime import cache, checks
+from eaves.runtime.cpu.threads import usable_cores
 from eaves.runtime.extras import require
 
 app = typer.Typer(
@@ -46,7 +47,7 @@ Patterns = Annotated[list[str] | None, typer.Argument(help="Layers or globs over
 ONE_SHAPE = "One shape"
 IN_PYTORCH = "In PyTorch, in place of the workloads"
 DEFAULT_BATCH = 32
-DEFAULT_JOBS = max(1, min(4, (os.cpu_count() or 1) // 2))
+DEFAULT_JOBS = max(1, min(4, usable_cores() // 2))
 
 
 @app.command()
@@ -74,7 +75,7 @@ def check(
     """Compare every operation on every device with its float64 definition. Exits with 1 on a mismatch."""
     console = Console(highlight=False)
     with _as_usage_error():
-        workloads = select(json.loads(CHECKS.read_text()), patterns or [])
+        workloads = select(json.loads(CHECKS.read_bytes()), patterns or [])
         devices = (find_devices(device) or [open_device(device)]) if device else find_all_devices()
     failed = False
     for target in devices:

@@ -1,6 +1,5 @@
 """Times one workload for Eaves, its peers and a copy, and checks each result."""
 
-import ctypes
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from eaves.bench.layers import Workload, layer_of
 from eaves.bench.peers import PEERS
 from eaves.bench.results import OURS, Result, Timing
 from eaves.bench.trial import Contender, Trial
+from eaves.runtime.system import libc
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -71,6 +71,5 @@ def _noting_failure(result: Result, contender: str) -> Iterator[None]:
 def _reuse_freed_memory() -> None:
     """Page faults on a fresh result can cost more than the layer, and would hit the contenders unevenly."""
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)

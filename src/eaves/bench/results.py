@@ -105,7 +105,7 @@ class Report:
 
     @staticmethod
     def load(path: Path) -> "Report":
-        fields = json.loads(path.read_text())
+        fields = json.loads(path.read_bytes())
         if (found := fields.pop("format", None)) != FORMAT_VERSION:
             raise ValueError(f"{path} has format {found}, and this version of Eaves reads format {FORMAT_VERSION}.")
         if (kind := fields.pop("kind")) != "workloads":

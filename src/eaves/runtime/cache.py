@@ -12,14 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from eaves.runtime.pthreads import on_large_stack
+from eaves.runtime import system
+from eaves.runtime.stacks import on_large_stack
 
 Key = TypeVar("Key")
 Kept = TypeVar("Kept")
 
 # A thread holds this while it plans and compiles. A fork waits for it, so that no child inherits a half-built kernel.
 build_lock = threading.RLock()
-os.register_at_fork(before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release)
+system.at_fork(before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release)
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Speech and detection meet thousands of input sizes. A plan takes about 15 KB, and milliseconds to make again.

@@ -1,12 +1,10 @@
 """The processor, with NumPy arrays."""
 
-import os
 import platform
 import re
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
-from resource import RUSAGE_SELF, getrusage
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 import eaves
 from eaves.bench.devices.base import Array, Call, Device, memory_refusal
+from eaves.runtime import system
 
 MOST_RETRIES = 12
 
@@ -53,7 +52,7 @@ class Cpu(Device):
         return [lambda: np.copyto(target, source), lambda: list(pool.map(np.copyto, *parts))]
 
     def refusal(self, dtype: str, size: int, tensors: int) -> str | None:
-        return memory_refusal(size * tensors, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        return memory_refusal(size * tensors, system.memory_bytes())
 
     def wait(self) -> None:
         """A call on the processor has finished when it returns."""
@@ -66,14 +65,14 @@ class Cpu(Device):
         # The heap grows now and then before its freed blocks fit aligned results. Calls on fresh pages do not count.
         calls: list[_TimedCall] = []
         while sum(not each.page_faults for each in calls) < repeats and len(calls) < repeats + MOST_RETRIES:
-            faults, start = getrusage(RUSAGE_SELF).ru_minflt, perf_counter()
+            faults, start = system.page_faults(), perf_counter()
             call()
             seconds = perf_counter() - start
-            calls.append(_TimedCall(getrusage(RUSAGE_SELF).ru_minflt - faults, seconds))
+            calls.append(_TimedCall(system.page_faults() - faults, seconds))
         return [each.seconds for each in sorted(calls, key=lambda each: each.page_faults)[:repeats]]
 
 
 def _processor_name() -> str:
     details = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
-    return model[1] if model else platform.machine()
+    return model[1] if model else platform.processor() or platform.machine()

@@ -4,7 +4,6 @@ Between calls a worker holds only its weights and its batch, so that many worker
 """
 
 import gc
-import resource
 import statistics
 import time
 
@@ -12,6 +11,7 @@ import torch
 
 from eaves.bench.models.results import Measurement, ModelRun
 from eaves.bench.models.variant import Variant, leave_default_stream
+from eaves.runtime import system
 
 _MOST_REPLAYS = 15
 
@@ -65,7 +65,7 @@ class Worker:
             self.result.peak_bytes = torch.cuda.max_memory_allocated()
             torch.cuda.empty_cache()
         else:
-            self.result.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            self.result.peak_bytes = system.peak_memory_bytes()
         return self.result
 
     def replay_graph(self) -> Measurement:

@@ -13,6 +13,7 @@ from eaves.bench.layers import Arrays
 from eaves.bench.layers.lrn import Lrn
 from eaves.bench.layers.softmax import Softmax
 from eaves.bench.trial import Contender, Trial
+from eaves.runtime import system
 
 # The values of cuDNN's enumerations.
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
@@ -66,7 +67,7 @@ def contenders(trial: Trial) -> list[Contender]:
 @cache
 def _library() -> ctypes.CDLL:
     """PyTorch has loaded it by this name, so the loader hands back the same copy."""
-    library = ctypes.CDLL(f"libcudnn.so.{torch.backends.cudnn.version() // 10000}")
+    library = ctypes.CDLL(system.CUDNN.format(major=torch.backends.cudnn.version() // 10000))
     library.cudnnGetErrorString.restype = ctypes.c_char_p
     return library
 

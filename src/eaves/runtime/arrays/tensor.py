@@ -1,15 +1,12 @@
 """PyTorch tensors on the CPU and on CUDA."""
 
-import ctypes
-import mmap
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
-from eaves.runtime import symbolic
+from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.host import packed
 from eaves.runtime.arrays.kind import Allocator, Device, Kind, Operand, refuse_upload_in_capture
 from eaves.runtime.dtypes import BY_NAME, FLOAT_NAMES, bfloat16
@@ -58,7 +55,7 @@ class TensorKind(Kind):
     def maker(self, lead: torch.Tensor, view: View) -> Callable[[], torch.Tensor]:
         """Allocates a tensor for `view`: on CUDA, on the current device."""
         empty = compat.empty_strided_cpu if lead.is_cpu else compat.empty_strided_cuda
-        is_huge = sys.platform == "linux" and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
+        is_huge = system.HAS_HUGE_PAGES and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
         layout = view.shape, view.strides, TORCH_TYPES[view.dtype]
         return symbolic.partial(_empty_on_huge_pages if is_huge else empty, *layout)
 
@@ -109,14 +106,10 @@ def _device(name: str, device: torch.device) -> Device:
     raise ValueError(f"{name} must be on the CPU or on CUDA, with the other arrays, not on {device}")
 
 
-_libc = ctypes.CDLL(None)
-
-
 def _empty_on_huge_pages(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
     """Faulting in small pages costs more than a kernel does. NumPy asks for huge ones itself; PyTorch does not."""
     tensor = compat.empty_strided_cpu(shape, strides, dtype)
-    skip = -tensor.data_ptr() % mmap.PAGESIZE
-    _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip), mmap.MADV_HUGEPAGE)
+    system.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from eaves.runtime import system
 from eaves.runtime.cache import cached
 from eaves.runtime.cpu.machine import machine
 
 _PACKAGE = Path(__file__).parents[2]
 
 # Every choice that changes the object file of a given text belongs in these two, because they are in the cache's key.
-_CODE_OPTIONS = {"reloc": "pic", "codemodel": "small"}
+_CODE_OPTIONS = system.CODE_OPTIONS
 # Kernels are written with the vectors and the unrolling that they need.
 _PASS_OPTIONS = {"speed_level": 2, "loop_vectorization": False, "slp_vectorization": False, "loop_unrolling": False}
 
@@ -25,12 +26,12 @@ class Compiler:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self._llvm = llvm.Target.from_default_triple().create_target_machine(
+        self._llvm = llvm.Target.from_triple(machine().triple).create_target_machine(
             machine().name, machine().feature_flags, **_CODE_OPTIONS
         )
         host = self._llvm.triple, machine().name, machine().feature_flags
         self._settings = host, llvmlite.__version__, _CODE_OPTIONS, _PASS_OPTIONS
-        self._linker = llvm.create_lljit_compiler(use_jit_link=True)
+        self._linker = llvm.create_lljit_compiler(use_jit_link=system.HAS_JIT_LINK)
         self._libraries: list[Any] = []  # The code lives as long as these do.
 
     def load(
@@ -46,7 +47,7 @@ class Compiler:
         builder.add_object_img(self._object_of_variant(origin, variant, emit))
         for name in exports:
             builder.export_symbol(name)
-        for name, address in (imports or {}).items():
+        for name, address in {**system.IMPORTS, **(imports or {})}.items():
             builder.import_symbol(name, address)
         self._libraries.append(builder.link(self._linker, uuid.uuid4().hex))
         return [self._libraries[-1][name] for name in exports]
@@ -86,8 +87,8 @@ def _source_digests(kernel: Callable[..., Any]) -> list[str] | None:
     if not (path.is_relative_to(_PACKAGE) and path.is_file()):
         return None
     layer = _PACKAGE.joinpath(*path.relative_to(_PACKAGE).parts[:2]) if path.is_relative_to(_PACKAGE / "ops") else path
-    shared = (_PACKAGE / part for part in ("runtime/cpu", "runtime/dtypes.py", "runtime/view.py", "ops/common"))
-    return [_digest(source) for source in (*shared, layer)]
+    shared = ("runtime/cpu", "runtime/dtypes.py", "runtime/system.py", "runtime/view.py", "ops/common")
+    return [_digest(_PACKAGE / source) for source in (*shared, layer)]
 
 
 @cache

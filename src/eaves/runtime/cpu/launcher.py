@@ -5,7 +5,6 @@ PyTorch's OpenMP threads or a pool of our own, run the tasks.
 """
 
 import ctypes
-import os
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -14,11 +13,11 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from eaves.runtime import symbolic
+from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.pool import Pool, lead
-from eaves.runtime.cpu.simd import Value, branches, ceil_div, loop, maximum, minimum, where
+from eaves.runtime.cpu.simd import branches, ceil_div, loop, maximum, minimum, where
 from eaves.runtime.cpu.simd.entry import (
     CHUNK,
     HEADER_WORDS,
@@ -31,7 +30,7 @@ from eaves.runtime.cpu.simd.entry import (
     begin,
     call,
 )
-from eaves.runtime.cpu.simd.value import I32, I64, Trace
+from eaves.runtime.cpu.simd.value import I64, Trace, unify
 from eaves.runtime.plan import Tasks
 
 _LEAST_BYTES_PER_THREAD = 96 << 10
@@ -43,8 +42,9 @@ _CACHE_BYTES_PER_THREAD, _LEAST_CACHE_BYTES = 4 << 20, 32 << 20
 # function or else 0, the pool's mailboxes, a zero, the word in each slot, and then the table.
 _TABLE, _LAUNCHES, _THREADS, _OPENMP, _MAILBOXES, _ZERO, _SLOTS = range(7)
 
+_openmp_function = cache(system.openmp_function)
 _pool = Pool()
-_forked = False
+_forked = system.is_forked()
 
 
 def _start_afresh() -> None:
@@ -53,7 +53,7 @@ def _start_afresh() -> None:
     _pool, _forked = Pool(), True
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+system.at_fork(after_in_child=_start_afresh)
 
 
 class Word(NamedTuple):
@@ -86,7 +86,7 @@ def bind(calls: Sequence[KernelCall], slot_codes: str) -> Runner:
 
     def run(table: bytes, most_threads: tuple[int, ...], addresses: Sequence[int], team: tuple[int, bool]) -> None:
         threads, prefers_openmp = team
-        openmp = _openmp_parallel() if prefers_openmp and not _forked else 0
+        openmp = _openmp_function() if prefers_openmp and not _forked else 0
         if openmp or max((0, *most_threads)) <= 1:
             launch(pack(first, count, threads, openmp, 0, 0, *addresses) + table)
             return
@@ -126,21 +126,8 @@ def _emit() -> str:
             block.write(index, value)
         for has_openmp in branches((openmp != 0) & (team > 1)):
             if has_openmp:
-                call(openmp, work, block.address, team.cast(I32), Value(I32(0)))
+                call(openmp, *unify(*system.openmp_arguments(work, block.address, team)))
             else:
                 lead(block)
     Trace.builder.ret_void()
     return str(module)
-
-
-@cache
-def _openmp_parallel() -> int:
-    """The address of `GOMP_parallel` in PyTorch's OpenMP runtime, or 0. Its threads spin between operations.
-
-    GNU's, LLVM's and Intel's all have this function, and the look-up goes through the libraries that PyTorch links to.
-    """
-    try:
-        parallel = ctypes.CDLL("libtorch_cpu.so", mode=os.RTLD_NOLOAD).GOMP_parallel
-    except (OSError, AttributeError):
-        return 0
-    return ctypes.cast(parallel, ctypes.c_void_p).value or 0

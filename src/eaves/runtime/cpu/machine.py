@@ -1,7 +1,6 @@
 """The processor that kernels are compiled for."""
 
 import os
-import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,10 +12,15 @@ _LEVELS = {"avx2": ("x86-64-v3", ("avx2", "fma", "f16c")), "generic": ("generic"
 
 @dataclass(frozen=True)
 class Machine:
+    triple: str
+    """LLVM's name for the architecture and the system, such as arm64-apple-darwin."""
     name: str
     features: frozenset[str]
     feature_flags: str
-    is_x86: bool
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
 
     @property
     def vector_bytes(self) -> int:
@@ -32,17 +36,16 @@ class Machine:
 
     @property
     def converts_float16(self) -> bool:
-        return "f16c" in self.features or platform.machine() in ("aarch64", "arm64")
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
 
 @cache
 def machine() -> Machine:
-    is_x86 = platform.machine() == "x86_64"
-    level = os.environ.get("EAVES_CPU")
+    triple, level = llvm.get_process_triple(), os.environ.get("EAVES_CPU")
     if not level:
         host = llvm.get_host_cpu_features()
-        return Machine(llvm.get_host_cpu_name(), frozenset(filter(host.get, host)), host.flatten(), is_x86)
+        return Machine(triple, llvm.get_host_cpu_name(), frozenset(filter(host.get, host)), host.flatten())
     if level not in _LEVELS:
         raise ValueError(f"EAVES_CPU must be one of {', '.join(_LEVELS)}, not {level!r}")
     name, features = _LEVELS[level]
-    return Machine(name, frozenset(features), "", is_x86)
+    return Machine(triple, name, frozenset(features), "")

@@ -6,28 +6,30 @@ The caller withdraws each offer that is still there when the tasks run out, so i
 """
 
 import ctypes
-import threading
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 
 from llvmlite import ir
 
+from eaves.runtime import system
 from eaves.runtime.cache import build_lock
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.simd import Value, Var, intrinsic, local_array, loop, repeat_while, when
 from eaves.runtime.cpu.simd.entry import HELPERS, MAILBOXES, WORK, Words, begin, call
-from eaves.runtime.cpu.simd.value import I32, Trace
+from eaves.runtime.cpu.simd.value import F64, I32, Trace
 from eaves.runtime.dtypes import int64
-from eaves.runtime.pthreads import libc
+from eaves.runtime.stacks import start_thread
 
-_SPIN_NANOSECONDS = 150_000
+_SPIN_SECONDS = 150e-6
+_RETRY_SECONDS = 10.0
+_STACK_BYTES = 1 << 20  # Kernels need less than 64 KB, and the usual 8 MB would use up a limited address space.
 _MOST_HELPERS = 1023
 _MAILBOX_WORDS = 16  # Each mailbox has a cache line to itself.
 _EMPTY, _TAKEN = 0, 1
 
-_calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", libc))
+_calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", system.libc))
 
 
 class Pool:
@@ -35,12 +37,15 @@ class Pool:
         # This is never freed, since a helper may still spin while the interpreter exits.
         self.mailboxes: int = _calloc(_MOST_HELPERS * _MAILBOX_WORDS, int64.itemsize)
         self._wakeups: list[SimpleQueue[None]] = []
+        self._next_attempt = 0.0
 
     def wake(self, helpers: int) -> int:
         """Have up to so many helpers watch their mailboxes, and return how many do."""
         helpers = max(min(helpers, _MOST_HELPERS), 0)
         if len(self._wakeups) < helpers:
-            self._grow(helpers)
+            if time.monotonic() >= self._next_attempt:
+                self._grow(helpers)
+            helpers = min(helpers, len(self._wakeups))
         for wakeup in self._wakeups[:helpers]:
             # A helper that spins gets one too, since it may be about to stop.
             if wakeup.empty():
@@ -48,13 +53,17 @@ class Pool:
         return helpers
 
     def _grow(self, helpers: int) -> None:
+        """If the system refuses a thread, launches run on those that did start, and a later one asks again."""
         with build_lock:
             serve = _serve()
             for index in range(len(self._wakeups), helpers):
                 wakeup: SimpleQueue[None] = SimpleQueue()
                 mailbox = self.mailboxes + index * _MAILBOX_WORDS * int64.itemsize
                 self._wakeups.append(wakeup)  # This comes first, so that Ctrl-C cannot give a mailbox two helpers.
-                threading.Thread(target=_help, args=(wakeup, serve, mailbox), name="eaves", daemon=True).start()
+                if not start_thread(partial(_help, wakeup, serve, mailbox), _STACK_BYTES):
+                    self._wakeups.pop()
+                    self._next_attempt = time.monotonic() + _RETRY_SECONDS
+                    return
 
 
 def lead(block: Words) -> None:
@@ -80,15 +89,15 @@ def _help(wakeup: "SimpleQueue[None]", serve: Callable[[int], None], mailbox: in
 
 @cache
 def _serve() -> Callable[[int], None]:
-    """Takes the offers in a mailbox, until none has come for `_SPIN_NANOSECONDS`."""
-    (address,) = compiler().load(_emit_serve, time.CLOCK_MONOTONIC, _emit_serve, ["serve"])
+    """Takes the offers in a mailbox, until none has come for `_SPIN_SECONDS`."""
+    (address,) = compiler().load(_emit_serve, system.CLOCK, _emit_serve, ["serve"])
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
 def _emit_serve() -> str:
     module = ir.Module()
     mailbox = Words(begin(module, "serve").args[0])
-    deadline = Var(_now() + _SPIN_NANOSECONDS)
+    deadline = Var(_now() + _SPIN_SECONDS)
     with repeat_while(lambda: (mailbox.read_shared(0) != _EMPTY) | (_now() < deadline)):
         offer = mailbox.read_shared(0)
         with when(offer == _EMPTY):
@@ -96,7 +105,7 @@ def _emit_serve() -> str:
         with when(offer != _EMPTY), when(mailbox.compare_and_swap(0, offer, offer + _TAKEN)):
             _work(Words.at(offer))
             mailbox.compare_and_swap(0, offer + _TAKEN, _EMPTY)
-            deadline.set(_now() + _SPIN_NANOSECONDS)
+            deadline.set(_now() + _SPIN_SECONDS)
     Trace.builder.ret_void()
     return str(module)
 
@@ -107,12 +116,13 @@ def _work(block: Words) -> None:
 
 def _yield_core() -> None:
     """Unlike a pause, this lets other threads run where there are more of them than cores."""
-    intrinsic("sched_yield", I32)
+    intrinsic("yield_core", I32)
 
 
 def _now() -> Value:
-    """In nanoseconds."""
-    timespec = local_array(2, int64)
-    intrinsic("clock_gettime", I32, Value(I32(time.CLOCK_MONOTONIC)), Value(timespec.pointer))
-    seconds, nanoseconds = timespec[0], timespec[1]
-    return seconds * 1_000_000_000 + nanoseconds
+    """In seconds, as a float64."""
+    arguments, seconds_per_unit = system.CLOCK
+    words = local_array(len(seconds_per_unit), int64)
+    intrinsic("read_clock", I32, *(Value(I32(argument)) for argument in arguments), Value(words.pointer))
+    first, *others = (words[index].cast(F64) * unit for index, unit in enumerate(seconds_per_unit))
+    return sum(others, first)

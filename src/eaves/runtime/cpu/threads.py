@@ -1,9 +1,10 @@
 """How many threads serve NumPy arrays."""
 
+import math
 import os
-import sys
 
-from eaves.runtime import checks
+from eaves.runtime import checks, system
+from eaves.runtime.cpu.quota import cpu_quota
 
 _thread_count: int | None = None
 
@@ -33,6 +34,10 @@ def get_num_threads() -> int:
     global _thread_count
     if _thread_count is None:
         asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        _thread_count = (int(asked) if asked.isdecimal() else 0) or cores
+        _thread_count = (int(asked) if asked.isdecimal() else 0) or usable_cores()
     return _thread_count
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or fewer if a container gives it the time of fewer."""
+    return math.ceil(min(system.allowed_cores(), cpu_quota()))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
-from eaves.runtime import symbolic
+from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cache import build_lock, cached
 from eaves.runtime.gpu import driver, nvrtc
@@ -27,7 +27,7 @@ _WITHOUT_BARRIERS = {"exclusive": False}
 _WITHOUT_BARRIERS_OR_CLUSTERS = {"exclusive": False, "max_cluster": 1}
 
 # Each cooperative launch asks, and `os.environ` takes as long as the launch to miss a name.
-_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", system.libc))
 
 
 @cache

@@ -6,7 +6,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from eaves.runtime import symbolic
+from eaves.runtime import symbolic, system
 
 
 class Status(IntEnum):
@@ -63,7 +63,7 @@ def _attributes(flags: tuple[LaunchFlag, ...]) -> "ctypes.Array[LaunchAttribute]
 
 @cache
 def library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(system.CUDA_DRIVER)
 
 
 def call(function: str, *arguments: Any) -> None:

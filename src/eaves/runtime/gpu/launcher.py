@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from eaves.runtime import symbolic
+from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.simd import Array, Value, Var, intrinsic, local_array, loop, when, where
@@ -44,7 +44,7 @@ class KernelCall:
 class Launcher:
     def __init__(self, driver: Any, fail: Callable[[int, int], None]) -> None:
         """`driver` is the CUDA library, as ctypes loads it. `fail` gets a status and how many launches succeeded."""
-        imports = {name: ctypes.cast(getattr(driver, name), ctypes.c_void_p).value or 0 for name in _DRIVER_FUNCTIONS}
+        imports = {name: system.address_of(getattr(driver, name)) for name in _DRIVER_FUNCTIONS}
         (address,) = compiler().load(_emit, None, _emit, ["launch"], imports)
         # Undeclared, the argument's bytes pass as a pointer without a conversion.
         self._launch, self._fail = ctypes.CFUNCTYPE(ctypes.c_int)(address), fail

@@ -14,7 +14,7 @@ from pyopencl.array import Array
 from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.gpu.source import Variant, parameters
 from eaves.runtime.plan import Grid, Launch, LaunchRefused, Scalar, Target
-from eaves.runtime.pthreads import on_large_stack
+from eaves.runtime.stacks import on_large_stack
 from eaves.runtime.view import View
 
 _BYTES = np.dtype("V8")

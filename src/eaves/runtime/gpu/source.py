@@ -148,9 +148,9 @@ def _members(body: str) -> tuple[Parameter, ...]:
 
 @cache
 def _read(path: Path) -> str:
-    # The loader that found this module can also read from a zip file.
+    # The loader that found this module can also read from a zip file. Git on Windows checks lines out with CRLF.
     loader: Any = __spec__.loader
-    text = loader.get_data(os.path.normpath(path)).decode()
+    text = loader.get_data(os.path.normpath(path)).decode().replace("\r\n", "\n")
 
     def included(match: re.Match[str]) -> str:
         line = text.count("\n", 0, match.end()) + 2

@@ -14,6 +14,7 @@ from eaves.runtime.cpu.simd.elements import decode, encode
 from eaves.runtime.cpu.simd.value import (
     BOOL,
     F64,
+    I8,
     I32,
     I64,
     POINTER,
@@ -189,9 +190,10 @@ def local_array(shape: int | Sequence[int], dtype: DType | None = None) -> Array
         memory = builder.alloca(ir.ArrayType(scalar_type(dtype), math.prod(shape)))
         memory.align, memory.type = ALIGNMENT, POINTER
     else:
-        allocate = declared("aligned_alloc", ir.FunctionType(POINTER, [I64, I64]))
-        memory = builder.call(allocate, [I64(ALIGNMENT), I64(nbytes)])
-        Trace.heap_arrays.append(memory)
+        block = builder.call(declared("malloc", ir.FunctionType(POINTER, [I64])), [I64(nbytes + ALIGNMENT)])
+        skip = builder.and_(builder.neg(builder.ptrtoint(block, I64)), I64(ALIGNMENT - 1))
+        memory = builder.gep(block, [skip], source_etype=I8)
+        Trace.heap_arrays.append(block)
     return Array(memory, dtype, shape, contiguous_strides(shape))
 
 
