@@ -4,7 +4,7 @@ A call's arrays are numbered by *slot*: first the planner's array parameters, th
 A scalar has a slot too. Its array is None, and its value stands in the place of an address.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from inspect import Parameter, signature
 from itertools import combinations, islice
@@ -69,6 +69,7 @@ class Program:
         allocations: The arrays that each run makes: every new result, and then one that holds all the scratch.
         launches: The plan's launches, with the slots that their views have at run time.
         launch: Runs those launches, given the address in each slot.
+        target: The limits that it was planned for.
         writes: The slots of the caller's arrays that are written.
         results: The slot of each result, or -1 where it is None.
         fallback: The program for the calls whose launch the device refuses, once there has been one.
@@ -82,7 +83,7 @@ class Program:
         self.launches = [_placed(launch, placements) for launch in plan.launches]
         slots = range(plan.operands + len(self.allocations))
         self.launch = device.bind(self.launches, "".join("d" if slot in scalars else "Q" for slot in slots))
-        self.writes = writes
+        self.target, self.writes = plan.target, writes
         self.results = [-1 if view is None else placements[view.slot].slot for view in returned]
         self.returns_tuple = isinstance(results, tuple)
         self.fallback: Program | None = None
@@ -156,18 +157,18 @@ class Planned:
 
     def __call__(self, *arguments: Any) -> Any:
         program, arrays, addresses, _ = self._look_up(arguments)
-        try:
-            return program.run(arrays, addresses)
-        except LaunchRefused as refusal:
-            if program.may_have_written(refusal.launched):
-                raise
-            limits = refusal.limits
-        count = len(self.names)
-        del arrays[count:], addresses[count:]
-        program.fallback = program.fallback or self._compile(
-            arrays[0], self._describe(arrays), arguments[count:], limits
-        )
-        return program.fallback.run(arrays, addresses)
+        while True:
+            try:
+                return program.run(arrays, addresses)
+            except LaunchRefused as refusal:
+                lowered = replace(program.target, **refusal.limits)
+                if program.may_have_written(refusal.launched) or lowered == program.target:
+                    raise
+            count = len(self.names)
+            del arrays[count:], addresses[count:]
+            if program.fallback is None:
+                program.fallback = self._compile(arrays[0], self._describe(arrays), arguments[count:], lowered)
+            program = program.fallback
 
     def prepare(self, arguments: Sequence[Any]) -> Prepared:
         """Check and compile a call without running it."""
@@ -244,12 +245,12 @@ class Planned:
         return array if slot == 0 else kinds[type(x)].upload(name, array, x)
 
     def _compile(
-        self, x: Any, described: dict[int, Operand], options: Sequence[Any], limits: Mapping[str, Any] | None = None
+        self, x: Any, described: dict[int, Operand], options: Sequence[Any], target: Target | None = None
     ) -> Program:
-        """Plan for the device with these limits, and with lower ones for as long as it refuses a compiled kernel."""
+        """Plan for this target or the device's own, and for lower ones while the device refuses a compiled kernel."""
         with build_lock:
             device, writes = described[0].device, [slot for slot in self._writes if slot in described]
-            target = replace(device.target, **limits or {})
+            target = target or device.target
             while True:
                 try:
                     return Program(*self.plan(target, described, options), x, device, writes, self._scalars)

@@ -4,6 +4,7 @@ import ctypes
 from unittest import mock
 
 import pytest
+from scripts import finish, start
 
 import eaves
 from eaves.runtime.gpu import cuda, driver, nvrtc
@@ -13,9 +14,13 @@ torch = pytest.importorskip("torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize(("arch", "compiled"), [(75, 75), (87, 86), (103, 100), (70, None), (61, None), (130, None)])
+@pytest.mark.parametrize(
+    ("arch", "compiled"),
+    [(75, 75), (87, 87), (88, 86), (101, 101), (103, 100), (121, 120), (70, None), (61, None), (130, None)],
+)
 def test_the_architecture_to_compile_for(arch, compiled):
-    with mock.patch.multiple(nvrtc, architectures=lambda: [61, 75, 80, 86, 89, 100], version=lambda: "12.8"):
+    known = [61, 75, 80, 86, 87, 89, 100, 101, 120]
+    with mock.patch.multiple(nvrtc, architectures=lambda: known, version=lambda: "12.8"):
         if compiled:
             assert cuda.compiled_arch(arch) == compiled
         else:
@@ -94,10 +99,11 @@ def test_plans_made_earlier_or_later_do_without_grid_barriers(setting, batch):
 
 
 @pytest.fixture
-def green_stream():
-    """A stream of a green context with 16 multiprocessors."""
+def green_streams(monkeypatch):
+    """Two streams of a green context with 16 multiprocessors. Afterwards the device forgets that it was refused."""
     bindings = pytest.importorskip("cuda.bindings.driver")
     torch.zeros(1, device="cuda")
+    monkeypatch.setattr(cuda.cuda_device(0), "_refusal", None)
 
     def checked(status, *values):
         assert not status, status
@@ -108,21 +114,58 @@ def green_stream():
     groups, _, _ = checked(*bindings.cuDevSmResourceSplitByCount(1, whole, 0, 16))
     (description,) = checked(*bindings.cuDevResourceGenerateDesc(groups[:1], 1))
     (context,) = checked(*bindings.cuGreenCtxCreate(description, 0, 1))
-    (stream,) = checked(*bindings.cuGreenCtxStreamCreate(context, 1, 0))
+    streams = [int(*checked(*bindings.cuGreenCtxStreamCreate(context, 1, 0))) for _ in range(2)]
     torch.cuda.synchronize()
-    yield torch.cuda.ExternalStream(int(stream))
-    driver.call("cuStreamSynchronize", ctypes.c_void_p(int(stream)))
+    yield [torch.cuda.ExternalStream(stream) for stream in streams]
+    for stream in streams:
+        driver.call("cuStreamSynchronize", ctypes.c_void_p(stream))
 
 
 @needs_gpu
-def test_a_green_context_refuses_the_cooperative_launch_and_gets_two(green_stream):
+def test_a_green_context_refuses_one_cooperative_launch_and_gets_two_from_then_on(green_streams, monkeypatch):
     x, logits = images(64), torch.randn(8, 500_000, device="cuda")
     expected = step(x)[0], eaves.softmax(logits)
     torch.cuda.synchronize()
-    with torch.cuda.stream(green_stream):
-        for _ in range(2):
-            results, cooperative = step(x)
-            assert not any(cooperative)
-        found = results, eaves.softmax(logits)
-    green_stream.synchronize()
+    errors = mock.Mock(side_effect=driver.error_for)
+    monkeypatch.setattr(driver, "error_for", errors)
+    for stream in green_streams:
+        with torch.cuda.stream(stream):
+            for _ in range(2):
+                results, cooperative = step(x)
+                assert not any(cooperative)
+            found = results, eaves.softmax(logits)
+        stream.synchronize()
+        assert_same(found, expected)
+    assert errors.call_count == 1
+
+
+@needs_gpu
+def test_a_graph_is_captured_in_a_green_context_on_another_stream_than_was_refused(green_streams):
+    (warming, capturing), x = green_streams, images(65).detach()
+    expected = eaves.batch_norm(x, activation="relu")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(warming):
+        eaves.batch_norm(x, activation="relu")
+    warming.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with eaves.explain() as launches, torch.cuda.graph(graph, stream=capturing):
+        found = eaves.batch_norm(x, activation="relu")
+    assert not any(launch.geometry.cooperative for launch in launches)
+    with torch.cuda.stream(capturing):
+        graph.replay()
+    capturing.synchronize()
     assert_same(found, expected)
+
+
+@needs_gpu
+def test_code_that_the_card_cannot_load_leads_to_pytorch_with_one_warning(tmp_path):
+    script = """
+import warnings, torch, eaves
+from eaves.runtime.gpu import cuda
+cuda.compiled_arch = lambda arch: 75 if arch >= 80 else 80
+x = torch.zeros(2, 4, device="cuda")
+with warnings.catch_warnings(record=True, action="always") as caught:
+    print(eaves.softmax(x)[0, 0].item(), eaves.softmax(x, 0)[0, 0].item())
+print(sum("cannot load" in str(each.message) for each in caught))
+"""
+    assert finish(start(script, tmp_path)) == ["0.25", "0.5", "1"]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.kind import Runner
@@ -20,11 +21,14 @@ from eaves.runtime.view import View
 
 _OLDEST_ARCH = 70
 _PORTABLE_CLUSTER = 8
+_TEGRA_ARCHS = (72, 87, 101, 110)
+
+_PROBE = 'extern "C" __global__ void eaves_probe() {}'
 
 # A green context has fewer multiprocessors than the device reports, and only a launch shows that.
 _REFUSALS = (Status.COOPERATIVE_LAUNCH_TOO_LARGE, Status.INVALID_CLUSTER_SIZE, Status.LAUNCH_OUT_OF_RESOURCES)
 _WITHOUT_BARRIERS = {"exclusive": False}
-_WITHOUT_BARRIERS_OR_CLUSTERS = {"exclusive": False, "max_cluster": 1}
+_WITHOUT_BARRIERS_OR_CLUSTERS: dict[str, Any] = {"exclusive": False, "max_cluster": 1}
 
 # Each cooperative launch asks, and `os.environ` takes as long as the launch to miss a name.
 _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", system.libc))
@@ -49,8 +53,12 @@ def allows_grid_barriers() -> bool:
 
 
 def compiled_arch(arch: int) -> int:
-    """The architecture to compile for. Machine code also runs on later GPUs of the same major version."""
-    known = [each for each in nvrtc.architectures() if each // 10 == arch // 10 and _OLDEST_ARCH <= each <= arch]
+    """The architecture to compile for.
+
+    Machine code also runs on later GPUs of the same major version, unless it was made for a Tegra chip.
+    """
+    family = [each for each in nvrtc.architectures() if each // 10 == arch // 10 and _OLDEST_ARCH <= each <= arch]
+    known = [each for each in family if each == arch or each not in _TEGRA_ARCHS]
     if not known:
         hint = ": a V100 needs CUDA 12, as in eaves[cuda12]" if arch // 10 == 7 else ""
         raise RuntimeError(
@@ -69,20 +77,54 @@ class CudaDevice:
         self.index, self.limits = index, _limits_of(handle)
         self._context = driver.handle("cuDevicePrimaryCtxRetain", handle)
         self._functions: dict[Variant, ctypes.c_void_p] = {}
+        self._refusal: str | None = None
+        self._check_that_code_loads()
 
     def __str__(self) -> str:
         return f"cuda:{self.index}"
 
     @property
     def target(self) -> Target:
+        if self._refusal is not None:
+            return replace(self.limits, **_WITHOUT_BARRIERS_OR_CLUSTERS)
         return self.limits if allows_grid_barriers() else replace(self.limits, exclusive=False)
 
     def bind(self, launches: Sequence[Launch], slot_codes: str) -> Runner:
         with self._current():
             calls = [self._call(launch) for launch in launches]
             run = _launcher().bind(self._context.value or 0, calls, slot_codes)
-        is_cooperative = any(isinstance(launch.geometry, Grid) and launch.geometry.cooperative for launch in launches)
-        return symbolic.partial(_run_if_allowed, run) if is_cooperative else run
+        grids = [launch.geometry for launch in launches if isinstance(launch.geometry, Grid)]
+        is_cooperative, has_clusters = any(grid.cooperative for grid in grids), any(grid.cluster > 1 for grid in grids)
+        return symbolic.partial(self._run_if_allowed, run, is_cooperative) if is_cooperative or has_clusters else run
+
+    def _run_if_allowed(self, run: Runner, is_cooperative: bool, addresses: Sequence[int], stream: int) -> None:
+        """Since these launches were planned, the driver may have refused one, or the process may have joined a group.
+
+        A refusal holds for every stream: a graph is often captured on a new one, and a failed launch would spoil it.
+        """
+        if self._refusal is not None:
+            raise LaunchRefused(self._refusal, _WITHOUT_BARRIERS_OR_CLUSTERS)
+        if is_cooperative and not allows_grid_barriers():
+            raise LaunchRefused("grid-wide barriers are switched off", _WITHOUT_BARRIERS)
+        try:
+            run(addresses, stream)
+        except LaunchRefused as refusal:
+            self._refusal = str(refusal)
+            raise
+
+    def _check_that_code_loads(self) -> None:
+        """Only the driver knows which code a new card accepts. A caller that learns it now can still use PyTorch."""
+        try:
+            with self._current():
+                self._load(_PROBE, "eaves_probe")
+        except RuntimeError as error:
+            code = f"NVRTC {nvrtc.version()}'s code for compute capability {self.limits.arch / 10}"
+            raise RuntimeError(f"the {self.limits.name} cannot load {code}: {error}") from error
+
+    def _load(self, text: str, symbol: str) -> ctypes.c_void_p:
+        arch = self.limits.arch
+        cubin = cached("cuda", f"{arch} {nvrtc.version()} {text}", lambda: nvrtc.compile_cubin(text, arch))
+        return driver.handle("cuModuleGetFunction", driver.handle("cuModuleLoadData", cubin), symbol.encode())
 
     def _call(self, launch: Launch) -> KernelCall:
         grid = launch.geometry
@@ -110,10 +152,7 @@ class CudaDevice:
 
     def _function(self, variant: Variant, grid: Grid) -> ctypes.c_void_p:
         if variant not in self._functions:
-            text, arch = variant.text(self.limits), self.limits.arch
-            cubin = cached("cuda", f"{arch} {nvrtc.version()} {text}", lambda: nvrtc.compile_cubin(text, arch))
-            module = driver.handle("cuModuleLoadData", cubin)
-            function = driver.handle("cuModuleGetFunction", module, variant.kernel.symbol.encode())
+            function = self._load(variant.text(self.limits), variant.kernel.symbol)
             static_bytes = driver.integer("cuFuncGetAttribute", FunctionAttribute.SHARED_SIZE_BYTES, function)
             free = self.limits.shared_bytes - static_bytes
             driver.call("cuFuncSetAttribute", function, FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, free)
@@ -121,13 +160,6 @@ class CudaDevice:
                 driver.call("cuFuncSetAttribute", function, FunctionAttribute.NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
             self._functions[variant] = function
         return self._functions[variant]
-
-
-def _run_if_allowed(run: Runner, addresses: Sequence[int], stream: int) -> None:
-    """The process may have joined a process group since a cooperative launch was planned."""
-    if not allows_grid_barriers():
-        raise LaunchRefused("grid-wide barriers are switched off", _WITHOUT_BARRIERS)
-    run(addresses, stream)
 
 
 def _limits_of(handle: int) -> Target:
