@@ -13,8 +13,8 @@ import eaves
 from eaves.runtime import symbolic
 from eaves.runtime.gpu import cuda, launcher
 from eaves.runtime.program import Planned
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.call_cache import CallCache
+from eaves.runtime.pytorch.private import storage
 
 CHANNELS = 16
 
@@ -67,7 +67,7 @@ def compare_launches(target):
     """The card stands in for the CPU. It notes each call's allocations and packed launches, and runs nothing."""
     notes, functions, served = [], {}, {}
     driver = SimpleNamespace(**dict.fromkeys(launcher._DRIVER_FUNCTIONS, ctypes.c_void_p(1)))
-    real_launcher, empty = launcher.Launcher(driver, None), compat.empty_strided_cpu
+    real_launcher, empty = launcher.Launcher(driver, None), storage.empty_strided_cpu
 
     def bind(*arguments):
         return symbolic.partial(lambda run, *_: notes.append(run.args), real_launcher.bind(*arguments))
@@ -77,7 +77,7 @@ def compare_launches(target):
     card._function = lambda variant, _: ctypes.c_void_p(functions.setdefault(variant, len(functions) + 1))
     mock.patch("eaves.runtime.cpu.device.processor", return_value=card).start()
     mock.patch.object(cuda, "_launcher", return_value=SimpleNamespace(bind=bind)).start()
-    mock.patch.object(compat, "empty_strided_cpu", lambda *layout: notes.append(layout) or empty(*layout)).start()
+    mock.patch.object(storage, "empty_strided_cpu", lambda *layout: notes.append(layout) or empty(*layout)).start()
     mock.patch("eaves.ops.loss.planner.checked_target", side_effect=lambda target, *_: target).start()
 
     def notes_of(layer, x):

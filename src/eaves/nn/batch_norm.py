@@ -8,21 +8,20 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from eaves.distributed import normalization
-from eaves.nn import other_tools
+from eaves.nn import internals, other_tools
 from eaves.nn.inputs import REPLACED, is_channels_last, is_ordinary
 from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands, Options
 from eaves.ops.batch_norm.pytorch import autograd, fork, pair
 from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import is_recording
 
 _FEW_ELEMENTS = 1 << 14
 """On a GPU, the kernels for so few take less time than the host does to call them."""
 
 
-class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
+class FusingBatchNorm(other_tools.Namesake, internals.BatchNormBase):
     """What the four batch norm modules share."""
 
     named_children = other_tools.named_children
@@ -50,7 +49,7 @@ class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
         if lengths is None and not _synchronizes(self):
             record, z = activations.lookup(activation), super().forward(x)
             return record.pytorch.forward(torch, z if residual is None else z + residual, record.slope)
-        compat.check_dimensions(self, x)
+        internals.check_dimensions(self, x)
         return normalize(self, x, residual, activation, lengths)
 
     def _trace(self, x: Any, **options: Any) -> Any:
@@ -60,20 +59,20 @@ class FusingBatchNorm(other_tools.Namesake, compat.BatchNormBase):
         if path := x.tracer.path_of_module(self):
             return x.tracer.create_proxy("call_module", path, (x,), given)
         settings = self.training, self.track_running_stats, self.momentum, self.eps
-        return x.tracer.create_proxy("call_function", _traced, (x, compat.batch_norm_state(self), settings), given)
+        return x.tracer.create_proxy("call_function", _traced, (x, internals.batch_norm_state(self), settings), given)
 
 
 def prepare(module: Any, x: Any) -> Any:
     """An ordinary x, checked, and in the memory order that PyTorch's result would have. None for any other."""
     if not is_ordinary(x):
         return None
-    compat.check_dimensions(module, x)
+    internals.check_dimensions(module, x)
     return x if x.is_contiguous() or is_channels_last(x.stride()) or _pytorch_keeps_order(module, x) else x.contiguous()
 
 
 def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, lengths: Any = None) -> Tensor:
     """Run a batch norm module, ours or PyTorch's, on a prepared x."""
-    state, training = compat.batch_norm_state(module), module.training
+    state, training = internals.batch_norm_state(module), module.training
     settings = training, module.track_running_stats, module.momentum, module.eps
     operands, options = _arguments(x, state, settings, residual, activation, lengths)
     if training and isinstance(module, nn.SyncBatchNorm):
@@ -110,7 +109,7 @@ class TrainingCall(NamedTuple):
 
 def training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> TrainingCall | None:
     """The arguments of a module that trains in the usual way, on one device."""
-    state = _, _, mean, var, _ = compat.batch_norm_state(module)
+    state = _, _, mean, var, _ = internals.batch_norm_state(module)
     if not module.training or _synchronizes(module) or (mean is None) != (var is None):
         return None
     settings = True, module.track_running_stats, module.momentum, module.eps
@@ -152,8 +151,8 @@ def _is_cheaper_in_pytorch(module: Any, x: Tensor) -> bool:
 
 
 def _train_in_pytorch(module: Any, x: Tensor) -> Tensor:
-    compat.check_dimensions(module, x)
-    weight, bias, mean, var, count = compat.batch_norm_state(module)
+    internals.check_dimensions(module, x)
+    weight, bias, mean, var, count = internals.batch_norm_state(module)
     if count is not None:
         count.add_(1)
     return functional.batch_norm(x, mean, var, weight, bias, True, module.momentum, module.eps)
@@ -177,7 +176,7 @@ def _pytorch_keeps_order(module: Any, x: Tensor) -> bool:
     weight, bias = module.weight, module.bias
     if weight is None or bias is None:
         return True
-    return not compat.batch_norm_uses_cudnn(x, weight, bias, module.training, module.eps)
+    return not internals.batch_norm_uses_cudnn(x, weight, bias, module.training, module.eps)
 
 
 class BatchNorm1d(FusingBatchNorm, nn.BatchNorm1d):  # type: ignore[misc]
@@ -198,7 +197,7 @@ class SyncBatchNorm(FusingBatchNorm, nn.SyncBatchNorm):  # type: ignore[misc]
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """As PyTorch's method, but it builds our modules. A subclass with its own `forward` stays, with a warning."""
-        if isinstance(module, compat.BatchNormBase) and type(module).forward not in _STANDARD_FORWARDS:
+        if isinstance(module, internals.BatchNormBase) and type(module).forward not in _STANDARD_FORWARDS:
             if not isinstance(module, nn.SyncBatchNorm):
                 name = type(module).__name__
                 warnings.warn(f"{name} has a forward of its own, so it is not synchronized", stacklevel=2)
@@ -215,5 +214,5 @@ class SyncBatchNorm(FusingBatchNorm, nn.SyncBatchNorm):  # type: ignore[misc]
 CLASSES = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
 _STANDARD_FORWARDS = (FusingBatchNorm.forward, nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
 
-compat.admit_to_data_parallel(SyncBatchNorm)
+internals.admit_to_data_parallel(SyncBatchNorm)
 other_tools.refuse_quantization_fusers({ours.__bases__[-1]: ours for ours in CLASSES})

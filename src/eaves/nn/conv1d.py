@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from eaves.nn import internals
 from eaves.nn.inputs import is_ordinary
 from eaves.nn.other_tools import refuse_quantization_fusers
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv.problem import Filter, Inputs
 from eaves.ops.row_conv.pytorch.operators import FORWARD
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import DECOMPOSITION, route
 from eaves.runtime.pytorch.tensors import autocast_type
 
@@ -53,7 +53,7 @@ def obstacle(module: nn.Conv1d) -> str | None:
 
 def prepare(module: Any, x: Any) -> Tensor | None:
     """x, or None where the namesake must take it: for want of a kernel, for speed, or to word its own error."""
-    weight, bias = compat.weight_and_bias(module)
+    weight, bias = internals.weight_and_bias(module)
     if not (is_ordinary(x) and is_ordinary(weight) and is_depthwise(module)) or obstacle(module):
         return None
     shape, filters, (dilation,) = x.shape, weight.shape, module.dilation
@@ -75,7 +75,7 @@ def convolve(module: Any, x: Tensor, residual: None, activation: Activation) -> 
     """Run the module on a prepared x. It is called as a norm is, and never has a residual."""
     if x.ndim == 2:
         return convolve(module, x.unsqueeze(0), None, activation).squeeze(0)
-    (weight, bias), (dilation,) = compat.weight_and_bias(module), module.dilation
+    (weight, bias), (dilation,) = internals.weight_and_bias(module), module.dilation
     span = (weight.shape[2] - 1) * dilation
     before, after = _padding(module, span)
     crops = _crops(span, before, after, dilation)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from eaves.nn import internals
 from eaves.nn.fusion.adapters import adapter_for
 from eaves.nn.fusion.adapters.ultralytics import warn_of_trainer
 from eaves.nn.fusion.blocks import fuse, unfuse
@@ -17,7 +18,6 @@ from eaves.nn.fusion.eligibility import ClassTest, class_tests
 from eaves.nn.fusion.methods import METHODS
 from eaves.nn.fusion.operations import LAYERS, Role
 from eaves.nn.report import LEFT_ALONE, check_model, obstacle_of, summary
-from eaves.runtime.pytorch import compat
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | type[nn.Module]
@@ -66,7 +66,7 @@ def convert(
                 adapter.apply(module)
             if sync:
                 adapter.synchronize(module, group)
-        is_unsynchronized = isinstance(module, compat.BatchNormBase) and not isinstance(module, nn.SyncBatchNorm)
+        is_unsynchronized = isinstance(module, internals.BatchNormBase) and not isinstance(module, nn.SyncBatchNorm)
         if sync and is_unsynchronized and module not in skipped:
             reason = adapter and obstacle_of(module, adapter)
             warnings.warn(f"{name or 'the model'} is not synchronized: {reason or 'it is a subclass'}", stacklevel=2)

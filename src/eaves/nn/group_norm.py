@@ -17,7 +17,7 @@ from eaves.ops.group_norm import api
 from eaves.ops.group_norm.planner import Arrays
 from eaves.ops.group_norm.pytorch import autograd, fork
 from eaves.runtime import checks
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.routing import KERNELS, is_recording, route
 from eaves.runtime.pytorch.tensors import autocast_type, float_type, in_order_of
 
@@ -136,7 +136,7 @@ def normalize_and_fork(
     return fork.forward(arrays, api.checked_options(module.num_groups, 1, activation), result.dtype)
 
 
-@compat.constant_under_compile
+@modes.constant_under_compile
 def _keeps_channels_last(device_type: str, index: int) -> bool:
     return _tried_channels_last(device_type, index)
 

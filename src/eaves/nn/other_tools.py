@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from eaves.runtime.pytorch import compat
+from eaves.nn import internals
 
 _REMEDY = "call eaves.nn.revert(model) first"
 
@@ -47,5 +47,5 @@ def refuse_quantization_fusers(namesakes: dict[type, type]) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise TypeError(f"torch.ao.quantization cannot fuse Eaves' batch norms and convolutions: {_REMEDY}")
 
-    for classes in list(compat.quantization_fusers):
-        compat.quantization_fusers.setdefault(tuple(namesakes.get(each, each) for each in classes), refuse)
+    for classes in list(internals.quantization_fusers):
+        internals.quantization_fusers.setdefault(tuple(namesakes.get(each, each) for each in classes), refuse)

@@ -3,9 +3,9 @@
 from torch import Tensor, nn
 
 from eaves.nn.inputs import is_ordinary
+from eaves.nn.internals import implicit_softmax_axis
 from eaves.nn.other_tools import Namesake
 from eaves.ops.softmax.api import log_softmax, softmax
-from eaves.runtime.pytorch.compat import implicit_softmax_axis
 
 
 class Softmax(Namesake, nn.Softmax):

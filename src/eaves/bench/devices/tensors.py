@@ -11,7 +11,7 @@ from eaves.bench.devices.base import Array, Call, Device, memory_refusal
 from eaves.bench.devices.cpu import Cpu
 from eaves.runtime.arrays.tensor import to_tensor
 from eaves.runtime.dtypes import bfloat16
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.cuda import keep_gpu_busy
 
 CYCLES_PER_SECOND = 2e9  # Few GPUs run faster, and a slower one only waits longer.
 
@@ -69,7 +69,7 @@ class Cuda(_Tensors):
         with torch.cuda.device(self.device):
             for start, stop in spans:
                 # The GPU spins while the host queues the call, so no launch cost falls between the events.
-                compat.keep_gpu_busy(int((2 * launch_seconds + 2e-4) * CYCLES_PER_SECOND))
+                keep_gpu_busy(int((2 * launch_seconds + 2e-4) * CYCLES_PER_SECOND))
                 self._larger_than_cache.zero_()
                 start.record()
                 call()

@@ -20,14 +20,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from eaves.nn import group_norm
+from eaves.nn import group_norm, internals
 from eaves.nn.fusion import neighbours, operations, pooled_norm
 from eaves.nn.fusion.deferred import Deferred
 from eaves.nn.fusion.forks import Fork, Parts
 from eaves.nn.fusion.methods import METHODS, Method, find_method
 from eaves.nn.fusion.operations import BIAS, LAYERS, Layer, Norm, Step
 from eaves.ops.common.activations import RELU
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.routing import KERNELS, route
 
 SKIPPED = "_eaves_skipped"
@@ -50,9 +50,9 @@ class Deferral:
         self.pending: Deferred | None = None
         self._concatenation: Deferred | None = None
         """The last one that a batch norm alone has read."""
-        self._has_global_hooks = compat.has_global_hooks()
+        self._has_global_hooks = internals.has_global_hooks()
         # Export and TorchScript record which module each operation came from.
-        self._calls_convolutions = not compat.HAS_CONV_FORWARD or compat.is_exporting() or torch.jit.is_tracing()
+        self._calls_convolutions = not internals.HAS_CONV_FORWARD or modes.is_exporting() or torch.jit.is_tracing()
 
     # Values.
 
@@ -114,7 +114,7 @@ class Deferral:
             return lambda *args, **kwargs: found(*args, **kwargs)
         return found
 
-    child = staticmethod(compat.child)
+    child = staticmethod(internals.child)
 
     def reflect(self, function: Any, value: Any, attribute: str, *default: Any) -> Any:
         """`getattr` or `hasattr`."""
@@ -342,7 +342,7 @@ class Deferral:
 
     def _may_bypass(self, module: nn.Module) -> bool:
         """Whether calling the module only runs its class's `forward`."""
-        return not self._has_global_hooks and compat.runs_only_forward(module, SKIPPED)
+        return not self._has_global_hooks and internals.runs_only_forward(module, SKIPPED)
 
     def _forward_of(self, module: nn.Module) -> Method | None:
         method = getattr(type(module), METHODS, {}).get("forward")
@@ -448,13 +448,13 @@ class Deferral:
     def _run_linear(self, module: nn.Module, x: Any) -> Any:
         if self._calls_convolutions or type(module) not in _CONVOLUTIONS or type(x) is not Tensor:
             return self.private(module(x))
-        weight, bias = compat.weight_and_bias(module)
+        weight, bias = internals.weight_and_bias(module)
         if bias is not None and self.pending is None and neighbours.defers_bias(module, x, weight, bias):
             pending = Deferred()
-            pending.norm, pending.module, pending.x = BIAS, module, compat.convolve(module, x, weight, None)
+            pending.norm, pending.module, pending.x = BIAS, module, internals.convolve(module, x, weight, None)
             self.pending = pending
             return pending
-        return self.private(compat.convolve(module, x, weight, bias))
+        return self.private(internals.convolve(module, x, weight, bias))
 
     def private(self, result: Any) -> Any:
         """A tensor that was just made, so that a norm's result can be added to it in place and still be fused."""

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import storage
+from eaves.runtime.pytorch.private.autograd import autograd_function
 
 
 class Fork:
@@ -46,7 +47,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # The tensor may be exposed after its twin was used, so only backward can choose.
-_choose_path = compat.autograd_function("EavesFork", _forward, _backward)
+_choose_path = autograd_function("EavesFork", _forward, _backward)
 
 
 class Parts:
@@ -57,7 +58,7 @@ class Parts:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._versions = list(map(weakref.ref, tensors)), compat.versions_of(tensors)
+        self._tensors, self._versions = list(map(weakref.ref, tensors)), storage.versions_of(tensors)
 
     def shared_with(self, later: "Parts") -> int:
         """How many these are, if the later ones begin with them, unchanged, and go on. Otherwise 0."""

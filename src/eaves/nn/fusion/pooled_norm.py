@@ -18,7 +18,7 @@ from eaves.ops.common.norm import Wanted
 from eaves.ops.common.pytorch.norm import form
 from eaves.ops.pool.problem import Options as Window
 from eaves.ops.pool.pytorch import operators as pooling
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.autograd import autograd_function
 from eaves.runtime.pytorch.routing import is_recording
 from eaves.runtime.pytorch.tensors import compute_type
 
@@ -73,7 +73,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dweight, dbias, *[None] * 7
 
 
-_apply = compat.autograd_function("EavesBatchNormMaxPool", _forward, _backward)
+_apply = autograd_function("EavesBatchNormMaxPool", _forward, _backward)
 
 # Inside an operator, the compiler runs the function as it is.
 _LIBRARY = torch.library.Library("eaves", "FRAGMENT")

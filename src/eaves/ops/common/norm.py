@@ -65,9 +65,9 @@ class HoldsResidual:
     def _check_residual(self) -> None:
         if self._residual_version is None:
             return
-        from eaves.runtime.pytorch import compat
+        from eaves.runtime.pytorch.private import storage
 
-        if compat.version_of(self._residual) not in (None, self._residual_version):
+        if storage.version_of(self._residual) not in (None, self._residual_version):
             raise ValueError("residual has been changed in place since forward, but backward needs its old values")
 
     def __getstate__(self) -> dict[str, Any]:

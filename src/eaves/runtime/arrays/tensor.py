@@ -10,7 +10,8 @@ from eaves.runtime import symbolic, system
 from eaves.runtime.arrays.host import packed
 from eaves.runtime.arrays.kind import Allocator, Device, Kind, Operand, refuse_upload_in_capture
 from eaves.runtime.dtypes import BY_NAME, FLOAT_NAMES, bfloat16
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import storage
+from eaves.runtime.pytorch.private.cuda import current_device, current_stream
 from eaves.runtime.view import ALIGNMENT, Shape, View
 
 TORCH_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
@@ -43,7 +44,7 @@ class TensorKind(Kind):
         make, index = self.maker(lead, view), lead.get_device()
 
         def allocate(lead: torch.Tensor) -> tuple[torch.Tensor, int]:
-            if index < 0 or compat.current_device() == index:
+            if index < 0 or current_device() == index:
                 tensor = make()
             else:
                 with torch.cuda.device(index):
@@ -54,7 +55,7 @@ class TensorKind(Kind):
 
     def maker(self, lead: torch.Tensor, view: View) -> Callable[[], torch.Tensor]:
         """Allocates a tensor for `view`: on CUDA, on the current device."""
-        empty = compat.empty_strided_cpu if lead.is_cpu else compat.empty_strided_cuda
+        empty = storage.empty_strided_cpu if lead.is_cpu else storage.empty_strided_cuda
         is_huge = system.HAS_HUGE_PAGES and lead.is_cpu and view.nbytes >= 2 * _HUGE_PAGE
         layout = view.shape, view.strides, TORCH_TYPES[view.dtype]
         return symbolic.partial(_empty_on_huge_pages if is_huge else empty, *layout)
@@ -64,13 +65,13 @@ class TensorKind(Kind):
 
     def stream(self, arrays: list[Any], changed: list[int]) -> tuple[int, bool] | int:
         index = arrays[0].get_device()
-        return cpu_threads() if index < 0 else compat.current_stream(index)
+        return cpu_threads() if index < 0 else current_stream(index)
 
     def on_host(self, name: str, array: torch.Tensor) -> np.ndarray | None:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True) if array.is_cpu else None
 
     def mark_written(self, array: torch.Tensor) -> None:
-        compat.increment_versions((array,))
+        storage.increment_versions((array,))
 
 
 def cpu_threads() -> tuple[int, bool]:
@@ -108,7 +109,7 @@ def _device(name: str, device: torch.device) -> Device:
 
 def _empty_on_huge_pages(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
     """Faulting in small pages costs more than a kernel does. NumPy asks for huge ones itself; PyTorch does not."""
-    tensor = compat.empty_strided_cpu(shape, strides, dtype)
+    tensor = storage.empty_strided_cpu(shape, strides, dtype)
     system.ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

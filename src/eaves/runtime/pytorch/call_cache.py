@@ -7,10 +7,10 @@ from torch.compiler import is_dynamo_compiling
 
 from eaves.runtime.cache import build_lock, remember
 from eaves.runtime.explain import listeners
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.codegen import define
-from eaves.runtime.pytorch.compat import has_dispatch_mode, has_forward_ad
 from eaves.runtime.pytorch.dynamic_sizes import Family
+from eaves.runtime.pytorch.private import storage
+from eaves.runtime.pytorch.private.modes import has_dispatch_mode, has_forward_ad
 from eaves.runtime.pytorch.routing import ORDINARY
 from eaves.runtime.pytorch.signature import Run, Signature, Tensors
 
@@ -40,7 +40,7 @@ class CallCache:
         """Keep `run`, which `specialize` made for these tensors."""
         names = [f"tensor{position}" for position in range(len(tensors))]
         given = {name: tensor for name, tensor in zip(names, tensors, strict=True) if isinstance(tensor, Tensor)}
-        matches = compat.tensor_guard(list(given.values()))
+        matches = storage.tensor_guard(list(given.values()))
         if len(given) < len(names):
             absent = [name for name, tensor in zip(names, tensors, strict=True) if tensor is None]
             tests = [*(f"{name} is None" for name in absent), f"guard({', '.join(given)})"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import storage
 from eaves.runtime.pytorch.signature import Run, Tensors
 from eaves.runtime.symbolic import Symbol, Trace
 from eaves.runtime.view import Shape
@@ -101,7 +101,7 @@ def _with_symbols(trace: Trace, operands: dict[str, Any], layouts: Sequence[Layo
     shapes_and_strides = [[[next(histories) for _ in range(each.ndim)] for _ in range(2)] for each in tensors.values()]
     static = [[[_if_constant(history) for history in part] for part in parts] for parts in shapes_and_strides]
     absent = "".join(f"{name} is None and " for name, each in operands.items() if each is None)
-    guard = compat.tensor_guard(list(tensors.values()), *map(list, zip(*static, strict=True)))
+    guard = storage.tensor_guard(list(tensors.values()), *map(list, zip(*static, strict=True)))
     trace.guard(True, f"{absent}{{}}({', '.join(tensors)})", guard)
 
     symbols: dict[Layout, Symbol] = {}

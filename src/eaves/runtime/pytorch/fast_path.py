@@ -13,11 +13,12 @@ from eaves.runtime.arrays.tensor import KIND, LOW_ADDRESS, cpu_threads, is_freed
 from eaves.runtime.explain import announce, listeners
 from eaves.runtime.plan import LaunchRefused
 from eaves.runtime.program import Planned, Program
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.call_cache import CallCache
 from eaves.runtime.pytorch.codegen import define
 from eaves.runtime.pytorch.dynamic_sizes import SymbolicTensor
 from eaves.runtime.pytorch.gradient import Gradient, Recorder
+from eaves.runtime.pytorch.private import modes, storage
+from eaves.runtime.pytorch.private.cuda import current_device, current_stream
 from eaves.runtime.pytorch.routing import KERNELS, ORDINARY, is_recording, refuse_mixed_dtensors, route
 from eaves.runtime.pytorch.signature import Call, Options, Run, Signature, Tensors
 from eaves.runtime.pytorch.tensors import floats
@@ -82,8 +83,8 @@ class FastPath:
             return run(*tensors)
         call = self.signature.call_type(*tensors, *options)
         general = self._kernels(call)
-        is_usual = compat.HAS_TENSOR_GUARDS and _are_usual(tensors[: len(self.signature.tensors)])
-        run = _specialize(self.signature, general, tensors) if is_usual and not compat.has_dispatch_mode() else None
+        is_usual = storage.HAS_TENSOR_GUARDS and _are_usual(tensors[: len(self.signature.tensors)])
+        run = _specialize(self.signature, general, tensors) if is_usual and not modes.has_dispatch_mode() else None
         if run is None:
             return self._wrap(lambda *_: _leading(general(), len(self.signature.results)), call, recorder)(*tensors)
         run = self._wrap(run, call, recorder)
@@ -141,11 +142,11 @@ def _specialize(signature: Signature, general: "partial[Any]", tensors: Tensors)
         "is_freed": is_freed,
         "general": partial(_run_generally, planner, len(signature.results)),
         "device_index": lead.get_device(),
-        "current_device": compat.current_device,
-        "current_stream": compat.current_stream,
+        "current_device": current_device,
+        "current_stream": current_stream,
         "cpu_threads": cpu_threads,
         "LaunchRefused": LaunchRefused,
-        "increment_versions": compat.increment_versions,
+        "increment_versions": storage.increment_versions,
         "listeners": listeners,
         "announce": partial(announce, [] if is_symbolic else program.launches),
     }

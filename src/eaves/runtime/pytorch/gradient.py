@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from eaves.runtime import symbolic
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.autograd import autograd_function
 from eaves.runtime.pytorch.signature import Call, Options, Run, Signature, Tensors
 
 
@@ -157,8 +157,8 @@ class Recorder:
     def __init__(self, forward: Signature, gradient: Gradient) -> None:
         self._signature, self._gradient = forward, gradient
         name = f"Eaves{forward.name.title().replace('_', '')}"
-        self._apply_one = compat.autograd_function(name, _forward, _backward)
-        self._apply_several = compat.autograd_function(name, _forward, _backward_unless_unused)
+        self._apply_one = autograd_function(name, _forward, _backward)
+        self._apply_several = autograd_function(name, _forward, _backward_unless_unused)
 
     def record(self, run: Run, call: Call) -> Run:
         """From `run`, a function of tensors like those of `call`, to one that autograd records."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch import gradient as gradients
 from eaves.runtime.pytorch.call_cache import CallCache
 from eaves.runtime.pytorch.fast_path import FastPath, Kernels, Wrapper
 from eaves.runtime.pytorch.gradient import Gradient
+from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.routing import DISPATCHER, is_recording, route
 from eaves.runtime.pytorch.signature import Call
 
@@ -62,7 +62,7 @@ class Operator(FastPath):
         return self._decomposition(call)
 
     def _traced(self, *arguments: Any) -> Any:
-        compat.announce_to_inductor(self.overload.name())
+        modes.announce_to_inductor(self.overload.name())
         return self._fake(self.signature.bind(arguments))
 
     def _below_dispatcher(self, *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import modes, storage, warn_of_missing_names
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 KERNELS, DISPATCHER, DECOMPOSITION = "kernels", "dispatcher", "decomposition"
@@ -22,16 +22,16 @@ def route(*arrays: Any) -> str:
     """
     x = arrays[0]
     if not is_compiling():
-        compat.warn_of_missing_names()
+        warn_of_missing_names()
     if not (x.is_cpu or x.is_meta or _has_kernels(x.device.type, x.device.index)):
         return DECOMPOSITION
-    if compat.has_func_transform() or compat.has_forward_ad() or any(map(_wraps_tensors, arrays)):
+    if modes.has_func_transform() or modes.has_forward_ad() or any(map(_wraps_tensors, arrays)):
         return DECOMPOSITION
     if is_compiling():
-        return DECOMPOSITION if compat.is_exporting() else DISPATCHER
+        return DECOMPOSITION if modes.is_exporting() else DISPATCHER
     if torch.jit.is_tracing():
         return DECOMPOSITION
-    if compat.has_dispatch_mode() or x.is_meta:
+    if modes.has_dispatch_mode() or x.is_meta:
         return DISPATCHER
     for array in arrays:
         if isinstance(array, Tensor) and not _holds_its_values(array):
@@ -60,8 +60,8 @@ def writes_directly(*arrays: Any) -> bool:
 
 
 def _holds_its_values(tensor: Tensor) -> bool:
-    is_stored = type(tensor) in ORDINARY and compat.has_storage(tensor)
-    return is_stored and not (tensor.is_neg() or compat.is_zero_tensor(tensor))
+    is_stored = type(tensor) in ORDINARY and storage.has_storage(tensor)
+    return is_stored and not (tensor.is_neg() or storage.is_zero_tensor(tensor))
 
 
 def _wraps_tensors(array: Any) -> bool:
@@ -81,7 +81,7 @@ def refuse_mixed_dtensors(names: Sequence[str], tensors: Sequence[Any]) -> None:
             )
 
 
-@compat.constant_under_compile
+@modes.constant_under_compile
 def _has_kernels(device_type: str, index: int) -> bool:
     return _has_kernels_or_warns(device_type, index)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from eaves.runtime import checks, dtypes, sequences
 from eaves.runtime.arrays import HOST
 from eaves.runtime.arrays.tensor import TORCH_TYPES, to_tensor
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.routing import KERNELS, route
 from eaves.runtime.view import memory_order, strides_like
 
@@ -47,7 +47,7 @@ def float_type(name: str, value: Any) -> torch.dtype:
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
     """The half type of the autocast region that x's device is in, if any. Autocast leaves float64 alone."""
-    if not compat.may_autocast() or x.dtype == torch.float64 or x.is_meta:
+    if not modes.may_autocast() or x.dtype == torch.float64 or x.is_meta:
         return None
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
 

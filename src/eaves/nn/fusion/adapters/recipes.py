@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from eaves.nn import batch_norm, group_norm
+from eaves.nn import batch_norm, group_norm, internals
 from eaves.nn.fusion.classes import Recipe
 from eaves.nn.fusion.deferral import Deferral
 from eaves.nn.fusion.methods import Method
@@ -24,7 +24,6 @@ from eaves.ops.batch_norm import api
 from eaves.ops.batch_norm.planner import Operands
 from eaves.ops.common.activations import Activation
 from eaves.ops.common.norm import checked_eps
-from eaves.runtime.pytorch import compat
 from eaves.runtime.pytorch.routing import is_recording
 
 _STATE = ("weight", "bias", "running_mean", "running_var")
@@ -76,7 +75,7 @@ def _norm_methods(module_class: Any, norm: Norm, known_names: set[str], example:
         if y is None:
             return deferral.run(original, module, x)
         for name in children:
-            if (child := compat.child(module, name, None)) is not None:
+            if (child := internals.child(module, name, None)) is not None:
                 y = deferral.apply(child, y)
         return y
 

@@ -23,7 +23,7 @@ from eaves.ops.common.activations import Keeps, restore
 from eaves.ops.common.norm import check_parameter
 from eaves.ops.common.pytorch.norm import moments
 from eaves.runtime import checks
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.signature import Call, replaced
 from eaves.runtime.pytorch.tensors import compute_type, in_order_of
 
@@ -92,7 +92,7 @@ def forward(call: Call, exchange: Exchange | None = None) -> tuple[Tensor, Tenso
     channels = Channels(x, call.axes, call.lengths, exchange)
     channels.check(call)
     values, statistics, mask = channels.masked(x.to(channels.real)), None, None
-    is_exported = compat.is_exporting() or torch.jit.is_tracing()
+    is_exported = modes.is_exporting() or torch.jit.is_tracing()
     if is_exported and call.mean is not None and not call.saves and channels.axes == (1,) and _has_usual_order(x):
         # A runtime can fold this one operator into the convolution before it.
         given = call.mean, call.var, call.weight, call.bias

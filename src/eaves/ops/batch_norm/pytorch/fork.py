@@ -16,7 +16,7 @@ from eaves.ops.batch_norm.pytorch import autograd, operators
 from eaves.ops.common.activations import Activation, restore
 from eaves.ops.common.norm import Wanted
 from eaves.ops.common.pytorch.norm import form
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.autograd import autograd_function
 from eaves.runtime.view import Shape
 
 _MOST_LAYERS = 1024
@@ -66,7 +66,7 @@ def _backward(ctx: Any, dy: Tensor | None, dtwin: Tensor | None) -> tuple[Tensor
     return *operators.FORK_BACKWARD.call((*tensors, *addends), ctx.options), *_NO_GRADIENTS
 
 
-_apply = compat.autograd_function("EavesBatchNormFork", _forward, _backward)
+_apply = autograd_function("EavesBatchNormFork", _forward, _backward)
 
 # Inside an operator, the compiler runs the function as it is. Traced, it would get zeros for a twin that is not used.
 _LIBRARY = torch.library.Library("eaves", "FRAGMENT")

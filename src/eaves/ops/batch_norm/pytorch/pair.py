@@ -15,7 +15,7 @@ from eaves.ops.batch_norm.pytorch import autograd, operators
 from eaves.ops.common.activations import IDENTITY, Activation, Keeps
 from eaves.ops.common.norm import Wanted
 from eaves.ops.common.pytorch.norm import form
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.autograd import autograd_function
 from eaves.runtime.pytorch.routing import KERNELS, route
 from eaves.runtime.pytorch.signature import replaced
 
@@ -73,4 +73,4 @@ def _alone(ctx: Any, x: Tensor, dy: Tensor, statistics: Tensor, mask: Any, weigh
     return function.call((x, dy, statistics, mask, None, None, weight, bias), options)
 
 
-_apply = compat.autograd_function("EavesBatchNormPair", _forward, _backward)
+_apply = autograd_function("EavesBatchNormPair", _forward, _backward)

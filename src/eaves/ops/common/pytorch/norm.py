@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eaves.ops.common.norm import Form
 from eaves.runtime.arrays.tensor import NUMPY_TYPES
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import storage
 
 Map = Callable[[Tensor], Tensor]
 
@@ -20,7 +20,7 @@ def form(parameter: Tensor | None) -> Form | None:
 
 def kept_residual(residual: Tensor | None, out: Tensor | None) -> tuple[Tensor | None, int | None]:
     """The residual and its version, so that backward notices a change; or a copy, where it could not."""
-    version = None if residual is None or out is not None else compat.version_of(residual)
+    version = None if residual is None or out is not None else storage.version_of(residual)
     return residual.clone() if residual is not None and version is None else residual, version
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eaves.ops.group_norm.planner import Arrays, Options
 from eaves.ops.group_norm.pytorch.operators import BACKWARD, FORWARD, settings_of
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private.autograd import autograd_function
 
 
 def forward(arrays: Arrays, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -36,4 +36,4 @@ def _backward(ctx: Any, dy: Tensor | None, dtwin: Tensor | None) -> tuple[Tensor
     return dx, dweight, dbias, None, None
 
 
-_apply = compat.autograd_function("EavesGroupNormFork", _forward, _backward)
+_apply = autograd_function("EavesGroupNormFork", _forward, _backward)

@@ -12,7 +12,8 @@ from eaves.ops.loss.pytorch.operators import BACKWARD, FORWARD
 from eaves.ops.loss.saved import Saved
 from eaves.runtime import checks
 from eaves.runtime.arrays.tensor import to_tensor
-from eaves.runtime.pytorch import compat
+from eaves.runtime.pytorch.private import storage
+from eaves.runtime.pytorch.private.autograd import has_saved_tensors_hooks
 from eaves.runtime.pytorch.routing import KERNELS, is_recording, route, writes_directly
 from eaves.runtime.pytorch.tensors import blend, floats
 
@@ -57,7 +58,7 @@ def as_tensors(arrays: Arrays, options: Options, classes: float) -> Arrays:
 def may_overwrite(x: Tensor) -> bool:
     """Whether backward can write over x without harm to a leaf, and so that any other reader of x would notice."""
     # Autograd does not check the versions of the tensors that hooks keep, as under checkpointing.
-    if route(x) != KERNELS or compat.has_saved_tensors_hooks() or compat.views_a_leaf(x):
+    if route(x) != KERNELS or has_saved_tensors_hooks() or storage.views_a_leaf(x):
         return False
     reach = 1
     for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):

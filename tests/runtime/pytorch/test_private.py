@@ -1,4 +1,4 @@
-"""Eaves uses PyTorch's private names in one file, and gives the same results without any one of them."""
+"""Eaves uses PyTorch's private names in two places, and gives the same results without any one of them."""
 
 import ast
 import re
@@ -11,7 +11,8 @@ import eaves
 
 torch = pytest.importorskip("torch")
 
-from eaves.runtime.pytorch import compat  # noqa: E402
+from eaves.nn import internals  # noqa: E402
+from eaves.runtime.pytorch import private  # noqa: E402
 
 # PyTorch itself needs its private names, so each is hidden from the look-up alone. Forks share the cost of its import.
 WITHOUT_EACH = """
@@ -50,25 +51,26 @@ for name in NAMES:
 
 
 def test_this_pytorch_has_every_name():
-    assert [name for name, is_present in compat.PRIVATE_NAMES.items() if not is_present] == []
+    assert [name for name, is_present in private.PRIVATE_NAMES.items() if not is_present] == []
 
 
 def test_without_any_one_name_the_results_are_the_same_with_one_warning(tmp_path):
-    names, device = list(compat.PRIVATE_NAMES), "cuda" if torch.cuda.is_available() else "cpu"
+    names, device = list(private.PRIVATE_NAMES), "cuda" if torch.cuda.is_available() else "cpu"
     assert len(names) > 15
     assert finish(start(f"NAMES, DEVICE = {names}, {device!r}{WITHOUT_EACH}", tmp_path)) == names
 
 
 def test_no_other_file_uses_a_private_name_of_pytorch():
     owners = torch, torch.Tensor, torch._C, torch.nn.BatchNorm1d(1), torch.nn.functional, torch.nn.modules.batchnorm
-    private = {name for owner in owners for name in dir(owner) if re.fullmatch(r"_[^_].*", name)}
+    names = {name for owner in owners for name in dir(owner) if re.fullmatch(r"_[^_].*", name)}
     uses = set()
-    for path in set(Path(eaves.__file__).parent.rglob("*.py")) - {Path(compat.__file__)}:
+    allowed = {Path(internals.__file__), *Path(private.__file__).parent.glob("*.py")}
+    for path in set(Path(eaves.__file__).parent.rglob("*.py")) - allowed:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
                 words = [*node.module.split("."), *(alias.name for alias in node.names)]
                 uses |= {(path.name, word) for word in words if word.startswith("_")}
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
-                is_private = node.attr in private or re.match(r"torch\b.*\._[^_]", ast.unparse(node))
+                is_private = node.attr in names or re.match(r"torch\b.*\._[^_]", ast.unparse(node))
                 uses |= {(path.name, node.attr)} if is_private else set()
     assert not uses
