@@ -49,7 +49,12 @@ def causal_lm_loss(
         )
     target = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
     reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = cross_entropy(logits, target, -1, ignore_index=ignore_index, reduction=reduction).float()
+    if hasattr(logits, "__tensor_flatten__") or hasattr(target, "__tensor_flatten__"):
+        # A subclass such as DTensor has its own rules for PyTorch's loss, under `loss_parallel()` for one.
+        rows = logits.float().reshape(-1, vocab_size)
+        loss = F.cross_entropy(rows, target.reshape(-1), ignore_index=ignore_index, reduction=reduction)
+    else:
+        loss = cross_entropy(logits, target, -1, ignore_index=ignore_index, reduction=reduction).float()
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch)
