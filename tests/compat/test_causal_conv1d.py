@@ -29,6 +29,8 @@ def test_the_worked_examples(torch_backend):
     weight = tensor([[1, 10, 100]])
     y = causal_conv1d_fn(tensor([[[1, 2, 3, 4, 5]]]), weight, None, tensor([[7, 7, 7, 2, -1]], torch.int32))
     assert y.tolist() == [[[100, 210, 321, 400, 0]]]
+    y = causal_conv1d_fn(tensor([[[1, 2, 3]]]), weight[:, :2], None, tensor([[0, 0, 1]], torch.int32), tensor([[[5]]]))
+    assert y.tolist() == [[[15, 21, 30]]]
     ring = tensor([4], torch.int32)
     for before, seqlens, after in (
         ([9, 1, 2], None, [1, 2, 3]),
@@ -71,16 +73,63 @@ def test_chunks_join_to_the_whole_with_their_gradients(torch_backend, shares_mem
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), leaves) for each in (found, expected)))
 
 
+def test_one_buffer_takes_the_final_states_of_every_training_step(torch_backend):
+    x, weight = tensors(torch_backend, (2, 5, 9), (5, 4), requires_grad=True)
+    cache = x.new_zeros(3, 5, 3)
+    for _ in range(2):
+        before = cache[1:].clone()
+        y, states = causal_conv1d_fn(x, weight, None, None, cache[1:], True, cache[1:])
+        whole = F.conv1d(torch.cat([before, x], 2), weight[:, None], groups=5)
+        losses = y.square().sum() + states.sum(), whole.square().sum() + x[..., -3:].sum()
+        torch.testing.assert_close(*(torch.autograd.grad(loss, (x, weight)) for loss in losses))
+        assert not cache.requires_grad
+        assert torch.equal(cache[1:], x[..., -3:])
+
+
+def saved_elements(function):
+    """How much autograd keeps for backward. Memory that several tensors view counts once."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // tensor.itemsize
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        result = function()
+    return result, sum(storages.values())
+
+
+def test_taps_that_reach_past_the_data_cost_nothing_under_seq_idx():
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 8, 50), (8, 3000)))
+    seq_idx, short = torch.arange(50).expand(2, 50) // 40, weight[:, -50:].clone()
+    found, cost = saved_elements(lambda: causal_conv1d_fn(x, weight, None, seq_idx))
+    expected, cost_of_short = saved_elements(lambda: causal_conv1d_fn(x, short, None, seq_idx))
+    assert cost - weight.numel() <= cost_of_short
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (x, weight)) for y in (found, expected)))
+
+
+def test_with_a_state_the_cost_of_seq_idx_grows_as_the_context_does():
+    def cost(context):
+        x, weight, state = (torch.ones(1, 2, size, requires_grad=True) for size in (5, context, context - 1))
+        return saved_elements(lambda: causal_conv1d_fn(x, weight[0], None, torch.zeros(1, 5).int(), state))[1]
+
+    assert cost(400) <= 10 * cost(40)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("context", [3, 33])
-def test_seq_idx_has_first_and_second_derivatives(torch_backend, context):
-    leaves = tensors(torch_backend, (2, 2, 7), (2, context), (2,), requires_grad=True)
+def test_seq_idx_has_first_and_second_derivatives(torch_backend, context, has_state):
+    shapes = (2, 2, 7), (2, context), (2,), *[(2, 2, context - 1)] * has_state
+    leaves = tensors(torch_backend, *shapes, requires_grad=True)
     numbers = np.array([[0, 0, 1, 0, -1, 0, 0], [5, 5, 5, 2, 2, -3, -3]], np.int32)
 
-    def function(*arguments):
-        return causal_conv1d_fn(*arguments, torch_backend.put(numbers), activation="silu")
+    def function(x, weight, bias, *state):
+        return causal_conv1d_fn(x, weight, bias, torch_backend.put(numbers), *state, activation="silu")
 
-    x, weight, bias = (torch_backend.get(each.detach()) for each in leaves)
-    wanted = reference.row_conv(x.mT, weight.T, lookback=context - 1, bias=bias, activation="silu", seq_idx=numbers)
+    x, weight, bias, *state = (torch_backend.get(each.detach()) for each in leaves)
+    options = {"bias": bias, "activation": "silu", "seq_idx": numbers, "state": state[0].mT if state else None}
+    wanted = reference.row_conv(x.mT, weight.T, lookback=context - 1, **options)
     assert_close(torch_backend.get(function(*leaves).detach().mT), wanted)
     assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
@@ -178,7 +227,7 @@ X, WEIGHT, STATE = torch.ones(2, 5, 6), torch.ones(5, 4), torch.zeros(2, 5, 3)
         ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \(5,\)"),
         ({"seq_idx": torch.zeros(2, 6)}, TypeError, "seq_idx must have dtype int32 or int64"),
         ({"seq_idx": torch.zeros(2, 5).int()}, ValueError, r"seq_idx must have shape \(2, 6\)"),
-        ({"seq_idx": torch.zeros(2, 6).int(), "initial_states": STATE}, ValueError, "cannot be combined"),
+        ({"seq_idx": torch.zeros(2, 6).int(), "return_final_states": True}, ValueError, "cannot be combined"),
         ({"initial_states": STATE.mT}, ValueError, r"initial_states must have shape \(2, 5, 3\)"),
         ({"final_states_out": STATE[:1], "return_final_states": True}, ValueError, "final_states_out must have shape"),
         ({"activation": "tanh"}, ValueError, "activation must be one of"),

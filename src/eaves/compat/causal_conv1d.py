@@ -32,10 +32,12 @@ def causal_conv1d_fn(
         weight: `(width, context)`.
         bias: `(width,)`.
         seq_idx: `(batch, time)`, int32 or int64. A tap counts only where it has the number of its result. A negative
-            number marks padding, whose result is 0. It cannot be combined with states.
-        initial_states: `(batch, width, context - 1)`: the steps before x, in place of zeros. It gets a gradient.
+            number marks padding, whose result is 0. It cannot be combined with `return_final_states`.
+        initial_states: `(batch, width, context - 1)`: the steps before x, in place of zeros. It gets a gradient,
+            and belongs to the sequence of the first step.
         return_final_states: Whether to return the `initial_states` of the next call too.
-        final_states_out: Receives those, with `return_final_states`. It may be `initial_states`.
+        final_states_out: Receives those, with `return_final_states`. It may be `initial_states`. A buffer that
+            needs no gradient stays so, and gradients then flow through the states that are returned.
         activation: None, "silu" or "swish", or another activation of `eaves.row_conv`.
 
     Returns:
@@ -43,7 +45,7 @@ def causal_conv1d_fn(
 
     Raises:
         TypeError: An argument is no tensor, or has the wrong dtype.
-        ValueError: An argument has the wrong shape or device, or `seq_idx` is combined with states.
+        ValueError: An argument has the wrong shape or device, or `seq_idx` is combined with final states.
     """
     _check_tensors(x=x, weight=weight)
     _check_optional_tensors(bias=bias, initial_states=initial_states, final_states_out=final_states_out)
@@ -54,19 +56,25 @@ def causal_conv1d_fn(
     if initial_states is None and not return_final_states:
         return convolve(x, weight, bias, activation, seq_idx=seq_idx)
 
-    if seq_idx is not None:
-        raise ValueError("seq_idx cannot be combined with initial_states or return_final_states")
+    if seq_idx is not None and return_final_states:
+        raise ValueError("seq_idx cannot be combined with return_final_states")
     out = floats("final_states_out", final_states_out, x) if return_final_states else None
     checks.shape("initial_states", initial_states, (*x.shape[:2], depth))
     checks.shape("final_states_out", out, (*x.shape[:2], depth))
     state = None if initial_states is None else initial_states.mT
     if state is not None and out is not None and torch.is_grad_enabled():
         state = state.clone()  # Backward reads it again, and `out` may be the same memory.
-    y = convolve(x, weight, bias, activation, state=state)
+    y = convolve(x, weight, bias, activation, state=state, seq_idx=seq_idx)
     if not return_final_states:
         return y
     final_states = LAST_ROWS.call((x.mT, state, None, None), (depth,)).mT
-    return y, final_states if out is None else out.copy_(final_states)
+    if out is None:
+        return y, final_states
+    if final_states.requires_grad and not out.requires_grad:
+        # A buffer that joined this step's graph would lead the next step's backward pass through it again.
+        out.copy_(final_states.detach())
+        return y, final_states.to(out.dtype)
+    return y, out.copy_(final_states)
 
 
 def causal_conv1d_update(

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from backends import float64, kernels_of, random
@@ -63,6 +65,23 @@ def test_the_decomposition_is_the_definition(torch_backend, shape, bounds):
     expected = *reference.row_conv(**arguments, return_state=True), *reference.row_conv_backward(dy, **arguments)
     for result, wanted in zip(results, expected, strict=True):
         assert_close(torch_backend.get(result), wanted)
+
+
+@pytest.mark.parametrize(("shape", "bounds"), [FORMS["packed"], FORMS["padded"], ((2, 0, 2), {})])
+@pytest.mark.parametrize(("context", "dilation", "has_state"), [(201, 1, False), (41, 2, True), (3, 2**40, False)])
+def test_the_decomposition_leaves_out_taps_that_reach_past_the_data(shape, bounds, context, dilation, has_state):
+    arguments = case(shape, context, context // 2, float64, full=has_state, dilation=dilation, **bounds)
+    inputs = Inputs(*(torch.from_numpy(arguments[name]) if name in arguments else None for name in Inputs._fields))
+    filter, dy = Filter(context // 2, arguments.get("activation"), 0.0, dilation), random(shape, float64, seed=1)
+    with mock.patch.object(torch.nn.functional, "conv1d", side_effect=torch.conv1d) as conv1d:
+        y = decomposition.forward(inputs, filter, torch.float64)
+        dx, dweight, *_ = decomposition.backward(inputs, torch.from_numpy(dy), filter, Wanted(True, True, False, False))
+    most_taps = shape[-2] + max(shape[-2], has_state * context // 2) + 1
+    assert all(call.args[1].shape[-1] <= most_taps for call in conv1d.call_args_list)
+    arguments["dilation"] = min(dilation, 100)  # The definition lays out a state, even of zeros.
+    expected = reference.row_conv(**arguments), *reference.row_conv_backward(dy, **arguments)
+    for result, wanted in zip((y, dx, dweight), expected, strict=False):
+        assert_close(result.numpy(), wanted)
 
 
 def test_only_needed_gradients_are_computed(torch_backend):

@@ -22,11 +22,12 @@ def numbers(batch, time, dtype):
 def run(backend, arguments, dy):
     given = on(backend, arguments)
     inputs = Inputs(*(given.get(name) for name in Inputs._fields))
-    filter, wanted = Filter(arguments["lookback"], arguments["activation"]), Wanted(True, True, True, False)
+    filter = Filter(arguments["lookback"], arguments["activation"])
+    wanted = Wanted(True, True, True, "state" in arguments)
     with eaves.explain() as launches:
         y = planner.forward(*inputs, None, filter, None, 0.0, False)
         gradients = planner.backward(*inputs, backend.put(dy), *Targets(), filter, wanted, 0.0)
-    return [backend.get(each) for each in (y, *gradients[:3])], kernels_of(launches)
+    return [backend.get(each) for each in (y, *gradients) if each is not None], kernels_of(launches)
 
 
 def linked_case(shape, context, dtype, layout, activation="silu", integers=np.int32):
@@ -59,6 +60,40 @@ def test_against_the_definition(backend, layout, width, kernel, time, context, d
         assert_close(result, wanted)
     kernel = kernel or ("along_time" if time >= 100 else "slide")
     assert ran[:2] == ["link", "filter_rows" if backend.kernels == "cpu" else kernel]
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "context", "kernel"),
+    [
+        (None, (4, 300, 24), 4, "slide"),
+        (transposed, (4, 300, 20), 4, "along_time"),
+        pytest.param(None, (4, 5, 24), 9, "slide", marks=pytest.mark.sanitize),
+    ],
+)
+def test_a_state_belongs_to_the_sequence_of_the_first_row(backend, layout, shape, context, kernel):
+    arguments = case(shape, context, context - 1, float32, full=True, layout=layout)
+    arguments["seq_idx"] = numbers(*shape[:2], np.int32)
+    arguments["seq_idx"][1:3, :4] = [[1, 0, 1, -1], [-1, 0, 0, 0]]
+    arguments["state"][2] = np.nan  # This sample begins with padding, so its state counts nowhere.
+    dy = gradient_for(arguments["x"])
+    results, ran = run(backend, arguments, dy)
+    expected = reference.row_conv(**arguments), *reference.row_conv_backward(dy, **arguments)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)
+    assert ran[:2] == ["link", "filter_rows" if backend.kernels == "cpu" else kernel]
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cuda"], indirect=True)
+@pytest.mark.parametrize(("layout", "earlier"), [(transposed, "link"), (np.ascontiguousarray, "copy_tiles")])
+def test_only_the_links_are_still_being_written_when_the_filter_starts(backend, layout, earlier):
+    given = on(backend, linked_case((3, 1000, 20), 4, bfloat16, transposed))
+    dy = backend.put(layout(np.zeros((3, 1000, 20), bfloat16)))
+    with eaves.explain() as launches:
+        inputs = (given.get(name) for name in Inputs._fields)
+        planner.backward(*inputs, dy, *Targets(), Filter(3, "silu"), Wanted(True, True, True, False), 0.0)
+    place = kernels_of(launches).index("along_time_backward")
+    assert launches[place - 1].kernel == earlier
+    assert launches[place].geometry.dependent_launch == (earlier == "link")
 
 
 @pytest.mark.parametrize("layout", [None, transposed])

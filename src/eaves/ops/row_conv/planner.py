@@ -173,15 +173,15 @@ def _problem(plan: Plan, inputs: Inputs, filter: Filter) -> Problem:
         activation=filter.record(),
         dilation=filter.dilation,
     ).trimmed()
-    return replace(problem, links=_links(plan, inputs.seq_idx, problem.context)) if inputs.seq_idx else problem
+    return replace(problem, links=_links(plan, inputs.seq_idx, problem)) if inputs.seq_idx else problem
 
 
-def _links(plan: Plan, seq_idx: View, context: int) -> View:
+def _links(plan: Plan, seq_idx: View, problem: Problem) -> View:
     """Every channel needs the same comparisons, so a launch of their own makes them once, and packs them as bits."""
     sequences.check_type("seq_idx", seq_idx)
-    flat = plan.empty((seq_idx.size + _SPARE_LINKS,), uint8 if context <= 8 else int32)
+    flat = plan.empty((seq_idx.size + _SPARE_LINKS,), uint8 if problem.context <= 8 else int32)
     links = flat.narrow(0, 0, seq_idx.size).reshape(seq_idx.shape)
-    plan.back_end(__package__).link(plan, seq_idx, links, context)
+    plan.back_end(__package__).link(plan, problem, seq_idx, links)
     return links
 
 

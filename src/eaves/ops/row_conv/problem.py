@@ -27,7 +27,8 @@ class Inputs(NamedTuple):
     seq_idx: Any = None
     """`(batch, time)`. A tap counts only where it has the number of its result, and a negative number marks padding.
 
-    It goes with a causal filter of up to LONGEST_SHORT_CONTEXT taps, and no dilation, state or bounds.
+    It goes with a causal filter of up to LONGEST_SHORT_CONTEXT taps, and no dilation or bounds. A state has the
+    number of the first row.
     """
 
 

@@ -142,7 +142,10 @@ class _Sequences:
         # The sequence and time of each row that is not padding.
         self.sequence = np.repeat(np.arange(count), self.lengths)
         self.time = np.arange(len(self.sequence)) - (np.cumsum(self.lengths) - self.lengths)[self.sequence]
-        self.numbers = np.zeros(len(self.table)) if inputs.seq_idx is None else np.ravel(inputs.seq_idx)
+        self.numbers = np.zeros(len(self.table))
+        if inputs.seq_idx is not None and self.rows:
+            numbers = np.ravel(inputs.seq_idx)
+            self.numbers = np.concatenate([numbers, np.repeat(numbers[self.firsts], self.depth)])
         is_real = self.numbers[self.locate(self.sequence, self.time)] >= 0
         self.sequence, self.time = self.sequence[is_real], self.time[is_real]
         self.real_rows = self.locate(self.sequence, self.time)

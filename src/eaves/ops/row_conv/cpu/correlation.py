@@ -46,6 +46,8 @@ class Reach:
     """Whether there may be more than RUN."""
     links: Array | None = None
     """With a chunk in which some tap does not count, those of its rows."""
+    state_rows: Value | None = None
+    """How many of that chunk's first rows lie in the state. They have no results, and no links."""
 
     @staticmethod
     def of(
@@ -62,7 +64,11 @@ class Reach:
     def counts(self, row: Any, tap: Any) -> Value:
         """Whether one of these taps counts in the result of a row."""
         assert self.links is not None
-        return (self.links.at(row).load_integers() >> (self.first + tap) & 1) != 0
+        if self.state_rows is None:
+            link = self.links.at(row).load_integers()
+        else:
+            link = where(self.state_rows > row, 0, self.links.at(maximum(row, self.state_rows)).load_integers())
+        return (link >> (self.first + tap) & 1) != 0
 
     def clear_padding(self, column: Array, rows: Value) -> None:
         """A row in whose result not even its own tap counts is padding."""
@@ -71,17 +77,23 @@ class Reach:
                 column[row, WHOLE] = 0.0
 
 
-def links_for(reach: Reach, links: Array | None, sequence: Value, start: Value, stop: Value) -> Iterator[Reach]:
-    """Emits the loop's body twice if there are links, since few chunks have a boundary and need to test each term."""
+def links_for(
+    reach: Reach, links: Array | None, sequence: Value, start: Value, stop: Value, *, in_state: bool = False
+) -> Iterator[Reach]:
+    """Emits the loop's body twice if there are links, since few chunks have a boundary and need to test each term.
+
+    With `in_state`, `start` may be negative.
+    """
     if links is None:
         yield reach
         return
-    own, common = links.at(sequence).narrow(0, start, 0), Var(-1)
-    for row in loop(stop - start):
+    own, state_rows = links.at(sequence).narrow(0, start, 0), maximum(-start, 0) if in_state else None
+    common = Var(-1 if state_rows is None else where(state_rows > 0, 0, -1))
+    for row in loop(0 if state_rows is None else state_rows, stop - start):
         common.set(common & own.at(row).load_integers())
     every_tap = (1 << (reach.first + reach.count)) - 1
     for has_boundary in branches((common & every_tap) != every_tap):
-        yield replace(reach, links=own) if has_boundary else reach
+        yield replace(reach, links=own, state_rows=state_rows) if has_boundary else reach
 
 
 def filter_block(

@@ -142,7 +142,7 @@ def filter_gradients(
                         times = t - z_behind - reach.before, t + live + z_ahead + reach.after
                         read_window(window, rows, job.state(state, segment), segment.length, *times, block)
                     # A filter with links is causal, so the rows of dz begin with the chunk's.
-                    for linked in links_for(reach, links, segment.sequence, t, t + high):
+                    for linked in links_for(reach, links, segment.sequence, t, t + high, in_state=dstate is not None):
                         for vector in loop(job.vectors):
                             column, signal, weights = dz.at(vector), window.at(vector), job.weights(vector)
                             if activation:
@@ -230,13 +230,12 @@ def last_rows(
 
 
 def link(tasks: Iterable[Value], seq_idx: Array, links: Array, context: Value) -> None:
-    """A task is one sample. A tap before the first row reads a zero, so it might as well count."""
+    """A task is one sample. The state, or the zeros in its place, has the number of the first row."""
     for sample in tasks:
         numbers = seq_idx.at(sample)
         for t in loop(numbers.shape[0]):
             own, bits = numbers.at(t).load_integers(), Var(0)
             for tap in loop(context):
-                source = t + tap - (context - 1)
-                counts = (source < 0) | (numbers.at(maximum(source, 0)).load_integers() == own)
+                counts = numbers.at(maximum(t + tap - (context - 1), 0)).load_integers() == own
                 bits.set(bits | simd.where(counts & (own >= 0), 1 << tap, 0))
             links.at(sample, t).store_bits(None, bits.astype(links.dtype))

@@ -76,9 +76,9 @@ def last_rows(plan: Plan, sequences: Sequences, x: View, state: View | None, kep
     plan.launch(kernels.last_rows, tasks, x=x, state=state, kept=kept, **_bounds(sequences))
 
 
-def link(plan: Plan, seq_idx: View, links: View, context: int) -> None:
-    tasks = Tasks(seq_idx.shape[0], seq_idx.nbytes * context)
-    plan.launch(kernels.link, tasks, seq_idx=seq_idx, links=links, context=context)
+def link(plan: Plan, problem: Problem, seq_idx: View, links: View) -> None:
+    tasks = Tasks(seq_idx.shape[0], seq_idx.nbytes * problem.context)
+    plan.launch(kernels.link, tasks, seq_idx=seq_idx, links=links, context=problem.context)
 
 
 @dataclass

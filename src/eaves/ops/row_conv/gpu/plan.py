@@ -73,8 +73,9 @@ def last_rows(plan: Plan, sequences: Sequences, x: View, state: View | None, kep
     plan.launch(LAST_ROWS, grid_of(plan, kept.size), kept=kept, depth=kept.shape[1], width=kept.shape[2], **arguments)
 
 
-def link(plan: Plan, seq_idx: View, links: View, context: int) -> None:
-    sizes = {"rows": links.size, "time": links.shape[1], "context": context}
+def link(plan: Plan, problem: Problem, seq_idx: View, links: View) -> None:
+    earliest = -problem.lookback if problem.state else 0
+    sizes = {"rows": links.size, "time": links.shape[1], "context": problem.context, "earliest": earliest}
     plan.launch(LINK, grid_of(plan, links.size), **strided(seq_idx=seq_idx.unsqueeze(2)), links=links, **sizes)
 
 

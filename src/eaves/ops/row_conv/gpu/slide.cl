@@ -15,11 +15,14 @@ INLINE Vec feed(Vec *sums, const Vec row, const Vec *weights, const bool mirrore
     return sums[TAPS - 1];
 }
 
-// Reads the links of the `count` times from `first`. Those past the sequence are 0.
+// Reads the links of the `count` times from `first`. Those outside the sequence are 0.
 #define read_links(held, count, segment, first)                                                          \
     if (LINKED) {                                                                                        \
         GLOBAL const links_t *own = links + (segment.sequence * sequences.time + segment.row + (first)); \
-        EACH(i, count) held[i] = i < segment.end - (first) ? own[i].bits : 0;                            \
+        EACH(i, count) {                                                                                 \
+            const bool is_in_state = STATE && i < segment.earliest - (first);                            \
+            held[i] = i < segment.end - (first) && !is_in_state ? own[i].bits : 0;                       \
+        }                                                                                                \
     }
 
 // A branch keeps the compiler from mixing the multiply-adds of the rows that it feeds. In order they share an operand,

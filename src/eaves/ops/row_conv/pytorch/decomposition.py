@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from eaves.ops.row_conv.planner import canonical, check_shapes, count_sequences, turned
-from eaves.ops.row_conv.problem import Filter, Inputs, Wanted
+from eaves.ops.row_conv.problem import LONGEST_SHORT_CONTEXT, Filter, Inputs, Wanted
 from eaves.runtime import checks
+from eaves.runtime.pytorch.private.modes import is_exporting
 from eaves.runtime.pytorch.tensors import compute_type, in_order_of
 
 
 def forward(inputs: Inputs, filter: Filter, dtype: torch.dtype) -> Tensor:
     inputs = canonical(inputs, filter)
     check_shapes(inputs, filter)
-    taps = _taps(inputs.weight, compute_type(inputs.x.dtype, dtype))
-    lines = _Lines(inputs, filter, taps)
+    lines = _Lines(inputs, filter, _taps(inputs.weight, compute_type(inputs.x.dtype, dtype)))
     z = lines.convolve(lines.lay(inputs.x, inputs.state), inputs.bias)
-    y = lines.rows_of(filter.record().pytorch.forward(torch, z, filter.slope))
+    y = lines.results_of(filter.record().pytorch.forward(torch, z, filter.slope))
     return in_order_of(turned(inputs.x, filter), turned(y, filter).to(dtype))
 
 
@@ -28,7 +28,7 @@ def backward(given: Inputs, dy: Tensor, filter: Filter, wanted: Wanted) -> tuple
     lines = _Lines(inputs, filter, _taps(weight, compute_type(x.dtype, dy.dtype)))
     signal = lines.lay(inputs.x, inputs.state)
     if filter.activation is not None:
-        z = lines.rows_of(lines.convolve(signal, bias))
+        z = lines.results_of(lines.convolve(signal, bias))
         dy = filter.record().pytorch.backward(torch, dy.to(z.dtype), z, filter.slope)
     dz = lines.lay(dy, None)
     dsignal = lines.convolve_mirrored(dz)
@@ -37,7 +37,7 @@ def backward(given: Inputs, dy: Tensor, filter: Filter, wanted: Wanted) -> tuple
     if wanted.x:
         dx = in_order_of(x, turned(dsignal if filter.crops else lines.rows_of(dsignal), filter).to(x.dtype))
     if wanted.weight:
-        dtaps = torch.stack([(dz * rows).sum((0, 1)) for rows in lines.read_by_each_tap(signal)])
+        dtaps = lines.correlate(dz, signal)
         dweight = in_order_of(weight, (dtaps if weight.ndim == 2 else dtaps.T.unsqueeze(1)).to(weight.dtype))
     dbias = dz.sum((0, 1)).to(bias.dtype) if wanted.bias and bias is not None else None
     dstate = None
@@ -72,6 +72,20 @@ def _taps(weight: Tensor, real: torch.dtype) -> Tensor:
     return (weight if weight.ndim == 2 else weight.squeeze(1).T).to(real)
 
 
+def _trimmed(inputs: Inputs, filter: Filter, context: int) -> tuple[tuple[int, int], Filter]:
+    """How many of the first and of the last taps reach past all the data, and the filter without them.
+
+    A graph that is exported or traced keeps every tap, since it may be given longer inputs.
+    """
+    if torch.jit.is_tracing() or (context - 1) * filter.dilation < LONGEST_SHORT_CONTEXT or is_exporting():
+        return (0, 0), filter
+    reach = max(inputs.x.shape[-2] - 1, 0) // filter.dilation
+    before = 0 if inputs.state is not None else max(filter.lookback - reach, 0)
+    after = max(context - 1 - filter.lookback - reach, 0)
+    dilation = filter.dilation if before + after < context - 1 else 1
+    return (before, after), filter._replace(lookback=filter.lookback - before, dilation=dilation)
+
+
 class _Lines:
     """The sequences, each after its state, laid out so that one convolution cannot mix them.
 
@@ -80,16 +94,23 @@ class _Lines:
 
     def __init__(self, inputs: Inputs, filter: Filter, taps: Tensor) -> None:
         x, starts, lengths, seq_idx = inputs.x, inputs.starts, inputs.lengths, inputs.seq_idx
+        self.left_out, filter = _trimmed(inputs, filter, taps.shape[0])
+        if any(self.left_out):
+            taps = taps[self.left_out[0] : taps.shape[0] - self.left_out[1]]
         self.taps, self.dilation, self.depth = taps, filter.dilation, filter.depth()
         time, self.gap = x.shape[-2], (taps.shape[0] - 1) * filter.dilation
         self.is_batch, self.is_packed = x.ndim == 3, starts is not None
+        # The first places of a padded line hold its state, and get no results.
+        self.first = 0 if self.is_packed else self.depth
         steps = torch.arange(time, device=x.device)
         self.is_live = None if lengths is None else (steps < lengths.to(x.device).unsqueeze(1)).unsqueeze(2)
         self.links: list[Tensor] | None = None
         if seq_idx is not None:
             self.is_live = seq_idx.unsqueeze(2) >= 0
-            numbers = functional.pad(seq_idx.unsqueeze(2), (0, 0, self.depth, 0))
-            self.links = [each == numbers for each in self._shifted(numbers)]
+            numbers = seq_idx.unsqueeze(2)
+            # The state has the number of the first row. The sum stands for that number even where there is no row.
+            of_state = numbers[:, :1].sum(1, keepdim=True, dtype=numbers.dtype).expand(-1, self.depth, -1)
+            self.links = [each == numbers for each in self._shifted(torch.cat([of_state, numbers], 1))]
         if starts is not None:
             starts, count = starts.to(x.device, torch.int64).clamp(0, time), starts.shape[0] - 1
             ends = steps.new_zeros(time + 1).scatter_add(0, starts[1:], torch.ones_like(starts[1:]))
@@ -114,46 +135,60 @@ class _Lines:
         return torch.cat([state.to(real), rows], 1)
 
     def rows_of(self, lines: Tensor) -> Tensor:
-        rows = lines[:, self.row_places] if self.is_packed else lines.narrow(1, self.depth, lines.shape[1] - self.depth)
+        return self.results_of(self._from_first(lines))
+
+    def results_of(self, convolved: Tensor) -> Tensor:
+        rows = convolved[:, self.row_places] if self.is_packed else convolved
         return self._masked(rows if self.is_batch else rows[0])
 
     def state_of(self, lines: Tensor) -> Tensor:
         return lines[0][self.state_places] if self.is_packed else lines.narrow(1, 0, self.depth)
 
     def convolve(self, lines: Tensor, bias: Tensor | None) -> Tensor:
+        """The results at the places from `first` on."""
         bias = None if bias is None else bias.to(self.taps.dtype)
         if self.links is None:
-            return self._conv1d(lines, self.taps, self.depth, bias)
-        terms = [self.taps[tap] * rows for tap, rows in enumerate(self.read_by_each_tap(lines))]
+            if lines.shape[1] == self.first or lines.numel() == 0:
+                return self._from_first(lines) * self.taps[0] + (0 if bias is None else bias)
+            return self._conv1d(lines, self.taps, (self.depth - self.first, self.gap - self.depth), bias)
+        terms = [tap * rows for tap, rows in zip(self.taps.unbind(), self._read_by_each_tap(lines), strict=True)]
         return sum(terms[1:], terms[0] if bias is None else terms[0] + bias)
 
     def convolve_mirrored(self, dz: Tensor) -> Tensor:
         if self.links is None:
-            return self._conv1d(dz, self.taps.flip(0), self.gap - self.depth, None)
+            if dz.numel() == 0:
+                return dz * self.taps[0]
+            return self._conv1d(dz, self.taps.flip(0), (self.gap - self.depth, self.depth), None)
         # Each tap's terms move back to the rows that it read.
         terms = [
-            functional.pad(self.taps[tap] * torch.where(counts, dz, 0), (0, 0, tap - self.depth, self.depth - tap))
+            functional.pad(self.taps[tap] * torch.where(counts, self._from_first(dz), 0), (0, 0, tap, self.depth - tap))
             for tap, counts in enumerate(self.links)
         ]
         return sum(terms[1:], terms[0])
 
-    def read_by_each_tap(self, lines: Tensor) -> list[Tensor]:
+    def correlate(self, dz: Tensor, lines: Tensor) -> Tensor:
+        """The gradient of all the caller's taps."""
+        sums = [(self._from_first(dz) * rows).sum((0, 1)) for rows in self._read_by_each_tap(lines)]
+        return functional.pad(torch.stack(sums), (0, 0, *self.left_out))
+
+    def _read_by_each_tap(self, lines: Tensor) -> list[Tensor]:
         shifted = self._shifted(lines)
         if self.links is None:
             return shifted
         return [torch.where(counts, rows, 0) for counts, rows in zip(self.links, shifted, strict=True)]
 
     def _shifted(self, lines: Tensor) -> list[Tensor]:
-        padded = functional.pad(lines, (0, 0, self.depth, self.gap - self.depth))
-        return [padded.narrow(1, tap * self.dilation, lines.shape[1]) for tap in range(self.taps.shape[0])]
+        padded = functional.pad(lines, (0, 0, self.depth - self.first, self.gap - self.depth))
+        places = lines.shape[1] - self.first
+        return [padded.narrow(1, tap * self.dilation, places) for tap in range(self.taps.shape[0])]
 
-    def _conv1d(self, lines: Tensor, taps: Tensor, before: int, bias: Tensor | None) -> Tensor:
-        """Each of the `(batch, time, width)` lines, with zeros beyond its ends."""
-        if lines.numel() == 0:
-            return lines * taps[0] + (0 if bias is None else bias)
-        padded, width = functional.pad(lines.transpose(1, 2), (before, self.gap - before)), taps.shape[1]
-        weight = taps.T.unsqueeze(1)
-        return functional.conv1d(padded, weight, bias, dilation=self.dilation, groups=width).transpose(1, 2)
+    def _conv1d(self, lines: Tensor, taps: Tensor, padding: tuple[int, int], bias: Tensor | None) -> Tensor:
+        """Each of the `(batch, time, width)` lines, with so many zeros before and after it."""
+        padded, weight = functional.pad(lines.transpose(1, 2), padding), taps.T.unsqueeze(1)
+        return functional.conv1d(padded, weight, bias, dilation=self.dilation, groups=taps.shape[1]).transpose(1, 2)
+
+    def _from_first(self, lines: Tensor) -> Tensor:
+        return lines.narrow(1, self.first, lines.shape[1] - self.first)
 
     def _masked(self, rows: Tensor) -> Tensor:
         return rows if self.is_live is None else torch.where(self.is_live, rows, 0)
