@@ -1,21 +1,20 @@
 """The CPU kernels of LRN.
 
 `tiles` computes a small window in one go, and a task is one tile of the array. `axis_pass` is one pass of a large
-window, and a task is a piece of one line. windows.py says what a line is.
+window, and a task is one tile of that pass. windows.py says what a line is.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from eaves.ops.lrn.cpu.formula import Arithmetic
+from eaves.ops.lrn.cpu.runs import Runs
 from eaves.ops.lrn.cpu.windows import InnerAxis, Line, Windows, moved
 from eaves.ops.lrn.problem import Stage, Window
 from eaves.runtime.cpu.simd import (
     Array,
     Span,
     Value,
-    Var,
     ceil_div,
     iota,
     lanes,
@@ -25,14 +24,12 @@ from eaves.runtime.cpu.simd import (
     minimum,
     real_type,
     spans,
-    splat,
     unravel,
     when,
 )
 from eaves.runtime.dtypes import int32
 
 RING_BYTES = 88 << 10
-PASS_PIECE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +162,8 @@ def axis_pass(
     extra: Array | None,
     before: Value,
     after: Value,
+    tile_shape: tuple[Value, ...],
+    run: Value,
     *,
     stage: int,
     axis: int,
@@ -172,29 +171,41 @@ def axis_pass(
     quarters: int,
     **scalars: Value,
 ) -> None:
-    """One `Pass`. `Stage` says which arrays each stage uses, and the others are None."""
+    """One `Pass`. `Stage` says which arrays each stage uses, and the others are None.
+
+    A run has up to `run` results, which are vectors. Along an outer axis, a tile is one run long.
+    """
     arithmetic, (*outer, width) = Arithmetic(quarters, **scalars), source.shape
 
-    def sums(line: Line, span: Span) -> Value:
-        is_along_line = axis == len(outer)
+    def term(line: Line, span: Span) -> Value:
+        values = source.at(*line)[span]
+        return values * values if squares else values
 
-        def term(away: Value) -> Value:
-            if is_along_line:
-                start = span.start + away
-                is_inside = (iota() >= _capped(-start)) & (iota() < _capped(width - start))
-                values = source.at(*line)[Span(start, is_inside)]
-            else:
-                values = source.at(*moved(line, axis, line[axis] + away))[span]
-            return values * values if squares else values
+    def along_line(line: Line, start: Value, stop: Value) -> Iterator[tuple[Line, Span, Value]]:
+        def term_at(place: Value) -> Value:
+            return term(line, Span(place, (iota() >= _capped(-place)) & (iota() < _capped(width - place))))
 
-        first, last = (span.start, span.start + lanes() - 1) if is_along_line else (line[axis], line[axis])
-        return _sum_between(term, maximum(-before, -last), minimum(after + 1, source.shape[axis] - first))
+        runs, last = Runs(term_at, (1 - lanes(), width), lanes(), before, after), ceil_div(stop, lanes())
+        for first in loop(start // lanes(), last, run):
+            for vector, total in runs.sums(first, minimum(first + run, last)):
+                yield line, Span.within(vector * lanes(), width), total
 
+    def across_lines(line: Line, start: Value, stop: Value) -> Iterator[tuple[Line, Span, Value]]:
+        for span in (part + start for part in spans(stop - start)):
+
+            def term_at(place: Value, span: Span = span) -> Value:
+                return term(moved(line, axis, place), span)
+
+            runs = Runs(term_at, (0, outer[axis]), 1, before, after)
+            for index, total in runs.sums(line[axis], minimum(line[axis] + run, outer[axis])):
+                yield moved(line, axis, index), span, total
+
+    sums = along_line if axis == len(outer) else across_lines
     for task in tasks:
-        *line, piece = unravel(task, (*outer, ceil_div(width, PASS_PIECE)))
-        for part in spans(minimum(width - piece * PASS_PIECE, PASS_PIECE)):
-            span = part + piece * PASS_PIECE
-            here, total = (*line, span), sums(line, span)
+        indices = unravel(task, list(map(ceil_div, source.shape, tile_shape)))
+        *first_line, start = (index * side for index, side in zip(indices, tile_shape, strict=True))
+        for line, span, total in sums(first_line, start, minimum(start + tile_shape[-1], width)):
+            here = (*line, span)
             if stage == Stage.SUMS:
                 result, extra_result = total, None
             elif stage == Stage.RESULT:
@@ -206,14 +217,6 @@ def axis_pass(
             out[here] = result
             if extra is not None and extra_result is not None:
                 extra[here] = extra_result
-
-
-def _sum_between(term: Callable[[Value], Value], first: Any, stop: Any, step: int = 1024) -> Value:
-    """The sum has three levels, since one long chain of additions would drift."""
-    total = Var(splat(0.0))
-    for index in loop(first, stop, step):
-        total += term(index) if step == 1 else _sum_between(term, index, minimum(index + step, stop), step // 32)
-    return total.get()
 
 
 def _capped(lane: Value) -> Value:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from eaves.ops.lrn.cpu import kernels
+from eaves.ops.lrn.cpu.runs import LONGEST_RUN
 from eaves.ops.lrn.cpu.windows import PIECE_BYTES, REACH_BYTES
 from eaves.ops.lrn.problem import Pass, Problem
 from eaves.runtime.plan import Plan, Tasks
@@ -13,6 +14,9 @@ _TILE_SIDES = {0: (), 1: (64,), 2: (64, 12), 3: (32, 4, 4)}
 """A tile's longest sides along the window's outer axes, by how many of those there are."""
 _ARITHMETIC_COST = 2
 """A window and a power take about as long as moving this many times their bytes."""
+_PASS_COST = 16
+"""A pass of a large window takes about as long as moving its source this many times."""
+_PASS_PIECE = 512
 
 
 def launch_fused(plan: Plan, problem: Problem) -> bool:
@@ -22,15 +26,21 @@ def launch_fused(plan: Plan, problem: Problem) -> bool:
 
 
 def launch_pass(plan: Plan, each: Pass) -> None:
-    *outer, width = each.source.shape
-    tasks = math.prod(outer) * ceil_div(width, kernels.PASS_PIECE)
+    shape = each.source.shape
+    is_along_line = each.axis == len(shape) - 1
+    # The first window of a run must reach the last.
+    run = min(each.window.size // (plan.lanes if is_along_line else 1) + 1, LONGEST_RUN)
+    piece = run * plan.lanes * ceil_div(_PASS_PIECE, run * plan.lanes) if is_along_line else _PASS_PIECE
+    tile_shape = (*(run if axis == each.axis else 1 for axis in range(len(shape) - 1)), piece)
     plan.launch(
         kernels.axis_pass,
-        Tasks(tasks, each.source.nbytes * each.window.size),
+        Tasks(math.prod(map(ceil_div, shape, tile_shape)), _PASS_COST * each.source.nbytes),
         {"stage": each.stage.value, "axis": each.axis, "squares": each.squares, "quarters": each.formula.quarters},
         **each.named,
         before=each.window.before,
         after=each.window.after,
+        tile_shape=tile_shape,
+        run=run,
         **each.formula.scalars,
     )
 
