@@ -66,6 +66,40 @@ def test_without_a_state_the_taps_may_lie_any_distance_apart(backend, layout, di
         assert_close(backend.get(gradient), wanted)
 
 
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+@pytest.mark.parametrize(
+    ("layout", "context", "dilation", "full", "kernel"),
+    [
+        (None, 4, 131, True, "filter_rows"),
+        (transposed, 14, 300, False, "filter_rows"),
+        (transposed, 4, 1100, True, "along_time"),
+    ],
+)
+def test_a_large_dilation_goes_stripe_by_stripe_on_the_cpu(backend, layout, context, dilation, kernel, full):
+    """The long sequence lies in several tiles."""
+    options = {"full": full, "layout": layout, "dilation": dilation}
+    starts = offsets(3, 0, dilation, 2 * dilation + 1, 70, 30_000, 0)
+    forward, _ = check(backend, case((1, starts[-1], 20), context, 2, starts=starts, **options))
+    assert forward == [kernel]
+
+    time = 5 * dilation + 9
+    arguments = case((3, time, 20), context, 2, lengths=np.array([0, time, dilation + 70]), **options)
+    dy, padding = gradient_for(arguments["x"]), np.arange(time) >= arguments["lengths"][:, None]
+    arguments["x"][padding] = dy[padding] = np.nan
+    check(backend, arguments, dy)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, transposed])
+def test_the_cpus_buffers_do_not_grow_with_the_dilation(layout):
+    def buffers(dilation):
+        x, weight = layout(np.zeros((4 * dilation, 20), float32)), np.ones((4, 20), float32)
+        with eaves.explain() as launches:
+            eaves.row_conv_backward(x, x, weight, lookback=2, dilation=dilation)
+        return launches[0].kernel, launches[0].arguments["sizes"], launches[0].arguments.get("workspace")
+
+    assert buffers(2000) == buffers(20_000)
+
+
 @GPUS
 def test_many_taps_with_an_activation_are_turned_for_backward(backend):
     forward, backward = check(backend, case((2, 90, 8), 9, 4, full=True, layout=transposed, dilation=4))

@@ -12,9 +12,10 @@ from typing import Any
 
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv.cpu.correlation import Reach, Taps, unrolled
-from eaves.ops.row_conv.cpu.jobs import LOCAL_BYTES, BufferRows, Tiling, chunks
+from eaves.ops.row_conv.cpu.jobs import LOCAL_BYTES, BufferRows, Tiling, chunks, segments
 from eaves.ops.row_conv.cpu.sequences import Extent, Segment, Sequences
 from eaves.ops.row_conv.cpu.staging import WHOLE, put
+from eaves.ops.row_conv.cpu.stripes import pieces
 from eaves.runtime.cpu import simd
 from eaves.runtime.cpu.simd import Array, Span, Value, Var, ceil_div, fma, lanes, loop, maximum, minimum, spans, splat
 from eaves.runtime.dtypes import float64
@@ -71,7 +72,7 @@ def _groups(tasks: Iterable[Value], tiling: Tiling, sizes: BufferRows, weight: A
         yield group
 
 
-def _read(buffer: Array, lines: Array, state: Array | None, start: Value, stop: Value) -> None:
+def _read(buffer: Array, lines: Array, state: Array | None, segment: Segment, start: Value, stop: Value) -> None:
     """Stage the times [start, stop), with the state or zeros before the sequence, and a vector more of zeros after."""
     first, beyond = minimum(maximum(start, 0), stop), maximum(minimum(stop, lines.shape[1]), start)
     for channel in loop(lines.shape[0]):
@@ -79,32 +80,39 @@ def _read(buffer: Array, lines: Array, state: Array | None, start: Value, stop: 
         for t in loop(start, first, lanes()):
             staged[Span(t)] = 0.0
         if state is not None:
-            _copy_in(staged, state.at(channel), maximum(start, -state.shape[1]), minimum(stop, 0))
-        _copy_in(staged, lines.at(channel), first, beyond)
+            _copy_in(
+                staged, state.at(channel), segment, maximum(start, segment.earliest(state.shape[1])), minimum(stop, 0)
+            )
+        _copy_in(staged, lines.at(channel), segment, first, beyond)
         for t in loop(maximum(first, beyond), stop + lanes(), lanes()):
             staged[Span(t)] = 0.0
 
 
-def _copy_in(staged: Array, line: Array, start: Value, stop: Value) -> None:
-    for span in spans(maximum(stop - start, 0)):
-        staged[Span(span.start + start)] = line[span + start]
+def _copy_in(staged: Array, line: Array, segment: Segment, start: Value, stop: Value) -> None:
+    for first, beyond, shift in pieces(segment.stripe, start, stop):
+        for span in spans(maximum(beyond - first, 0)):
+            staged[Span(span.start + first)] = line[span + (first + shift)]
 
 
-def _write(lines: Array, buffer: Array, start: Value, stop: Value, accumulate: Any, nontemporal: bool) -> None:
+def _write(
+    lines: Array, buffer: Array, segment: Segment, start: Value, stop: Value, accumulate: Any, nontemporal: bool
+) -> None:
     """Write the times [start, stop) from a buffer that begins with them. Those past the sequence get zeros."""
-    live = maximum(minimum(stop, lines.shape[1]) - start, 0)
-    for channel in loop(lines.shape[0]):
-        line = lines.at(channel).narrow(0, start, 0)
-        for span in spans(live, nontemporal=line if nontemporal else None):
-            put(line, span, buffer[channel, Span(span.start)], accumulate, False)
-    _write_zeros(lines, start + live, stop, accumulate)
+    end = maximum(minimum(stop, lines.shape[1]), start)
+    for first, beyond, shift in pieces(segment.stripe, start, end):
+        for channel in loop(lines.shape[0]):
+            line = lines.at(channel).narrow(0, first + shift, 0)
+            for span in spans(beyond - first, nontemporal=line if nontemporal else None):
+                put(line, span, buffer[channel, Span(span.start + first - start)], accumulate, False)
+    _write_zeros(lines, segment, end, stop, accumulate)
 
 
-def _write_zeros(lines: Array, start: Value, stop: Value, accumulate: Any) -> None:
-    for channel in loop(simd.where(start < stop, lines.shape[0], 0)):
-        line = lines.at(channel).narrow(0, start, 0)
-        for span in spans(stop - start):
-            line[span] = 0.0 if accumulate is None else accumulate * line[span]
+def _write_zeros(lines: Array, segment: Segment, start: Value, stop: Value, accumulate: Any) -> None:
+    for first, beyond, shift in pieces(segment.stripe, start, stop):
+        for channel in loop(simd.where(first < beyond, lines.shape[0], 0)):
+            line = lines.at(channel).narrow(0, first + shift, 0)
+            for span in spans(beyond - first):
+                line[span] = 0.0 if accumulate is None else accumulate * line[span]
 
 
 def _filter(
@@ -162,28 +170,31 @@ def along_time(
     activation: Activation,
     nontemporal: bool,
 ) -> None:
-    """Non-temporal stores must be aligned, so their results wait in the place of the window's first times."""
+    """Non-temporal stores must be aligned, and a stripe has gaps. Their results wait in the window's first times."""
+    is_striped = tiling.striping is not None
     for group in _groups(tasks, tiling, sizes, weight, bias):
-        for segment in Sequences(*extent, starts, lengths).segments(group.tile, tiling.tile_rows):
-            reach = Reach.of(taps, segment.length, has_state=state is not None)
+        sequences = Sequences(*extent, starts, lengths)
+        for segment, own_taps in segments(sequences, group.tile, tiling, taps, has_state=state is not None):
+            reach = Reach.of(own_taps, segment.length, has_state=state is not None)
             for t, stop in chunks(segment.start, segment.stop, tiling.chunk):
                 live, results = minimum(stop, segment.length) - t, group.lines(out, segment)
                 with simd.when(live > 0):
                     times = t - reach.before, t + live + reach.after
-                    _read(group.window, group.lines(x, segment), group.state(state, segment), *times)
+                    _read(group.window, group.lines(x, segment), group.state(state, segment), segment, *times)
                     for channel in loop(group.count):
                         window, upcoming = group.window.at(channel), group.upcoming(x, segment, stop).at(channel)
                         for span, z in _filter(reach, group.weights.at(channel), window, live):
-                            upcoming.prefetch_vector(span.start)
+                            if not is_striped:
+                                upcoming.prefetch_vector(span.start)
                             y = activation.cpu.forward(simd, z, slope)
-                            if nontemporal:
+                            if nontemporal or is_striped:
                                 window[Span(span.start)] = y
                             else:
                                 put(results.at(channel), span + t, y, accumulate, False)
-                if nontemporal:
-                    _write(results, group.window, t, stop, accumulate, nontemporal)
+                if nontemporal or is_striped:
+                    _write(results, group.window, segment, t, stop, accumulate, nontemporal)
                 else:
-                    _write_zeros(results, t + maximum(live, 0), stop, accumulate)
+                    _write_zeros(results, segment, t + maximum(live, 0), stop, accumulate)
 
 
 def along_time_backward(
@@ -211,13 +222,15 @@ def along_time_backward(
     """All the gradients in one pass. `partials` is that of `filter_gradients`."""
     wants_rows, memory = dx is not None or dstate is not None, simd.local_array(SUMS_BYTES // 8, float64)
     reads_x = bool(activation) or partials is not None
+    prefetched = () if tiling.striping is not None else (dy, x) if reads_x else (dy,)
     for group in _groups(tasks, tiling, sizes, weight, bias):
         shape, strides = (group.count, 1 + taps.context, lanes()), ((1 + taps.context) * lanes(), lanes(), 1)
         sums = Array(memory.pointer, float64, shape, strides).wide()
         for row in () if partials is None else loop(group.count * (1 + taps.context)):
             sums[0, row, WHOLE] = 0.0
-        for segment in Sequences(*extent, starts, lengths).segments(group.tile, tiling.tile_rows):
-            reach = Reach.of(taps, segment.length, has_state=state is not None)
+        sequences = Sequences(*extent, starts, lengths)
+        for segment, own_taps in segments(sequences, group.tile, tiling, taps, has_state=state is not None):
+            reach = Reach.of(own_taps, segment.length, has_state=state is not None)
             # How far dz must reach beyond a chunk, and how far the times of the window's results do.
             behind, ahead = (reach.after, reach.before) if wants_rows else (0, 0)
             z_behind, z_ahead = (behind, ahead) if activation else (0, 0)
@@ -227,10 +240,10 @@ def along_time_backward(
                 # These times of dz lie inside the sequence.
                 low, high = maximum(behind - t, 0), minimum(live + ahead, segment.length - t) + behind
                 with simd.when(live > 0):
-                    _read(group.dz, group.lines(dy, segment), None, t - behind, t + live + ahead)
+                    _read(group.dz, group.lines(dy, segment), None, segment, t - behind, t + live + ahead)
                     if reads_x:
                         times = t - z_behind - reach.before, t + live + z_ahead + reach.after
-                        _read(group.window, group.lines(x, segment), group.state(state, segment), *times)
+                        _read(group.window, group.lines(x, segment), group.state(state, segment), segment, *times)
                     for channel in loop(group.count):
                         dz, signal, weights = group.dz.at(channel), group.window.at(channel), group.weights.at(channel)
                         inside = dz.narrow(0, low, maximum(high - low, 0))
@@ -243,15 +256,21 @@ def along_time_backward(
                             own = dz.narrow(0, behind, live)
                             _add_sums(reach, sums.at(channel), own, signal.narrow(0, z_behind, 0), bias is not None)
                         for span, value in _filter(reach, weights, dz, live, mirrored=True) if wants_rows else ():
-                            for array in (dy, x) if reads_x else (dy,):
+                            for array in prefetched:
                                 group.upcoming(array, segment, stop).at(channel).prefetch_vector(span.start)
                             dz[Span(span.start)] = value
                 if (before := group.state(dstate, segment)) is not None:
-                    _write(before, group.dz, t, minimum(stop, 0), accumulate, False)
+                    _write(before, group.dz, segment, t, minimum(stop, 0), accumulate, False)
                 if dx is not None:
                     start = maximum(t, 0)
                     _write(
-                        group.lines(dx, segment), group.dz.narrow(1, start - t, 0), start, stop, accumulate, nontemporal
+                        group.lines(dx, segment),
+                        group.dz.narrow(1, start - t, 0),
+                        segment,
+                        start,
+                        stop,
+                        accumulate,
+                        nontemporal,
                     )
         if partials is not None:
             for channel in loop(group.count):

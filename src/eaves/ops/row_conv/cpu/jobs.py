@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eaves.ops.row_conv.cpu.sequences import Segment
+from eaves.ops.row_conv.cpu.correlation import Taps
+from eaves.ops.row_conv.cpu.sequences import Segment, Sequences
 from eaves.ops.row_conv.cpu.staging import WHOLE, Rows, clear
+from eaves.ops.row_conv.cpu.stripes import Striping, stripes
 from eaves.runtime.cpu import simd
 from eaves.runtime.cpu.simd import Array, Value, ceil_div, lanes, loop, maximum, minimum
 
@@ -23,6 +25,7 @@ class Tiling(NamedTuple):
     chunk: Any
     width: Any
     job_width: Any
+    striping: Striping | None
 
 
 class BufferRows(NamedTuple):
@@ -52,13 +55,14 @@ class Job:
         return self.filter.shape[0]
 
     def rows(self, name: str, array: Array, segment: Segment) -> Rows:
-        return Rows.of(array, name in self.transposed, segment.sequence, segment.origin, self.channel, self.width)
+        is_transposed = name in self.transposed
+        return Rows.of(array, is_transposed, segment.sequence, segment.origin, self.channel, self.width, segment.stripe)
 
     def state(self, array: Array | None, segment: Segment) -> Rows | None:
         """A state lies just before its sequence, so its rows have negative times."""
         if array is None:
             return None
-        return Rows.of(array, False, segment.sequence, array.shape[1], self.channel, self.width)
+        return Rows.of(array, False, segment.sequence, array.shape[1], self.channel, self.width, segment.stripe)
 
     def read_filter(self, weight: Array, bias: Array | None, context: Value) -> None:
         Rows.of(weight, "weight" in self.transposed, 0, 0, self.channel, self.width).read(self.filter, -1, 0, context)
@@ -92,6 +96,22 @@ def jobs(
             yield Job(job // blocks, channel, width, transposed, *buffers)
 
 
+def segments(
+    sequences: Sequences, tile: Value, tiling: Tiling, taps: Taps, *, has_state: bool
+) -> Iterator[tuple[Segment, Taps]]:
+    """A tile's segments, or its stripes of them, each with the filter's shape in the segment's own times."""
+    striping = tiling.striping
+    for segment in sequences.segments(tile if striping is None else tile // striping.groups, tiling.tile_rows):
+        if striping is None:
+            yield segment, taps
+            continue
+        # A state has rows in every stripe, however short its sequence is.
+        for stripe in stripes(
+            striping, tile % striping.groups, taps.dilation, taps.dilation if has_state else segment.stop
+        ):
+            yield segment.within(stripe), taps._replace(dilation=stripe.size)
+
+
 def chunks(
     start: Value, stop: Value, chunk: Value, gap: tuple[Value, Value] | None = None
 ) -> Iterator[tuple[Value, Value]]:
@@ -105,12 +125,12 @@ def chunks(
 
 
 def read_window(
-    buffer: Array, rows: Rows, state: Rows | None, length: Value, start: Value, stop: Value, block: int
+    buffer: Array, rows: Rows, state: Rows | None, segment: Segment, start: Value, stop: Value, block: int
 ) -> None:
     """Read the times [start, stop) of a sequence, with its state or zeros before it, and a block more of zeros."""
-    first, beyond = minimum(maximum(start, 0), stop), maximum(minimum(stop, length), start)
+    first, beyond = minimum(maximum(start, 0), stop), maximum(minimum(stop, segment.length), start)
     clear(buffer, 0, first - start)
     if state is not None:
-        state.read(buffer, start, maximum(start, -state.array.shape[0]), minimum(stop, 0))
+        state.read(buffer, start, maximum(start, segment.earliest(state.array.shape[0])), minimum(stop, 0))
     rows.read(buffer, start, first, beyond)
     clear(buffer, maximum(first, beyond) - start, stop - start + block)

@@ -5,7 +5,7 @@ from typing import Any
 
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv.cpu.correlation import Reach, Taps, add_sums, filter_block, links_for, round_down
-from eaves.ops.row_conv.cpu.jobs import BufferRows, Tiling, chunks, jobs, read_window
+from eaves.ops.row_conv.cpu.jobs import BufferRows, Tiling, chunks, jobs, read_window, segments
 from eaves.ops.row_conv.cpu.sequences import Extent, Sequences
 from eaves.ops.row_conv.cpu.staging import WHOLE, clear, put
 from eaves.runtime.cpu import simd
@@ -54,10 +54,11 @@ def filter_rows(
     for job in jobs(tasks, workspace, tiling, sizes, transposed):
         job.read_filter(weight, bias, taps.context)
         window = job.window
-        for segment in Sequences(*extent, starts, lengths).segments(job.tile, tiling.tile_rows):
+        sequences = Sequences(*extent, starts, lengths)
+        for segment, own_taps in segments(sequences, job.tile, tiling, taps, has_state=state is not None):
             rows, before = job.rows("x", x, segment), job.state(state, segment)
             result, inner = job.rows("out", out, segment), None
-            reach = Reach.of(taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
+            reach = Reach.of(own_taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
             if is_direct:
                 first = minimum(maximum(segment.start, reach.before), segment.stop)
                 last = minimum(segment.stop, segment.length - reach.after)
@@ -75,7 +76,7 @@ def filter_rows(
                 live = maximum(minimum(stop, segment.length) - t, 0)
                 beyond = t + live + reach.after
                 with when(live > 0):
-                    read_window(window, rows, before, segment.length, t - reach.before, beyond, block)
+                    read_window(window, rows, before, segment, t - reach.before, beyond, block)
                 for linked in links_for(reach, links, segment.sequence, t, t + live):
                     for vector in loop(job.vectors):
                         column, weights = window.at(vector), job.weights(vector)
@@ -125,9 +126,10 @@ def filter_gradients(
         sums = partials and partials.at(job.tile).narrow(0, job.channel // lanes(), job.vectors).wide()
         if sums is not None:
             clear(sums, 0, sums.shape[1])
-        for segment in Sequences(*extent, starts, lengths).segments(job.tile, tiling.tile_rows):
+        sequences = Sequences(*extent, starts, lengths)
+        for segment, own_taps in segments(sequences, job.tile, tiling, taps, has_state=state is not None):
             rows, gradients = job.rows("x", x, segment), job.rows("dy", dy, segment)
-            reach = Reach.of(taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
+            reach = Reach.of(own_taps, segment.length, has_state=state is not None, block=block, is_deep=is_deep)
             # How far dz must reach beyond a chunk, and how far the times of the window's results do.
             behind, ahead = (reach.after, reach.before) if wants_rows else (0, 0)
             z_behind, z_ahead = (behind, ahead) if activation else (0, 0)
@@ -137,10 +139,10 @@ def filter_gradients(
                 # These rows of dz lie inside the sequence.
                 low, high = maximum(behind - t, 0), minimum(live + ahead, segment.length - t) + behind
                 with when(live > 0):
-                    read_window(dz, gradients, None, segment.length, t - behind, t + live + ahead, block)
+                    read_window(dz, gradients, None, segment, t - behind, t + live + ahead, block)
                     if activation or sums is not None:
                         times = t - z_behind - reach.before, t + live + z_ahead + reach.after
-                        read_window(window, rows, job.state(state, segment), segment.length, *times, block)
+                        read_window(window, rows, job.state(state, segment), segment, *times, block)
                     # A filter with links is causal, so the rows of dz begin with the chunk's.
                     for linked in links_for(reach, links, segment.sequence, t, t + high, in_state=dstate is not None):
                         for vector in loop(job.vectors):

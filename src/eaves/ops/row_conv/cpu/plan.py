@@ -1,12 +1,14 @@
 """Cuts a problem into jobs for the CPU kernels."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eaves.ops.row_conv.cpu import along_time, flat, kernels
 from eaves.ops.row_conv.cpu.correlation import RUN, SPARE_SUMS, Taps
 from eaves.ops.row_conv.cpu.jobs import LOCAL_BYTES, SLACK, BufferRows, Tiling
 from eaves.ops.row_conv.cpu.sequences import Extent
+from eaves.ops.row_conv.cpu.stripes import Striping
 from eaves.ops.row_conv.cpu.update import update as update
 from eaves.ops.row_conv.problem import Problem, Sequences, Targets, runs_along_time
 from eaves.runtime.dtypes import float64
@@ -28,6 +30,8 @@ _MOST_FLAT_TERMS = 128
 _FIRST_CACHE_BYTES = 16 << 10
 """A job by time keeps its buffers to half of the first level of cache."""
 _ELEMENTS_PER_TASK = 65536
+_STRIPE_BY_TIME, _STRIPE_BY_CHANNEL = 512, 64
+"""A stripe's neighbouring rows. Its pieces must be long enough in memory for the processor to prefetch them."""
 
 
 def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
@@ -41,7 +45,8 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
     has_vectors = problem.width % plan.lanes == 0 and problem.x.strides[2] == out.strides[2] == 1
     # Unstaged, a vector goes to each of several rows in turn. Non-temporal stores of part of a cache line are slow.
     splits_lines = _is_nontemporal(plan, out, accumulate) and plan.lanes * out.itemsize < ALIGNMENT
-    is_direct = has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not (problem.links or splits_lines)
+    must_stage = problem.links or splits_lines or jobs.striping
+    is_direct = has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not must_stage
     _launch(plan, kernels.filter_rows, problem, accumulate, jobs, {"is_direct": is_direct}, out=out)
 
 
@@ -94,16 +99,23 @@ class _Jobs:
     sizes: BufferRows
     column_bytes: int
     """The buffers of one vector of channels, or by time of one channel."""
+    striping: Striping | None = None
+
+    @property
+    def groups(self) -> int:
+        return self.striping.groups if self.striping else 1
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.rows, self.tile_rows) or 1
+        return (ceil_div(self.rows, self.tile_rows) or 1) * self.groups
 
     def tiling(self, width: int) -> Tiling:
-        return Tiling(self.tiles, self.tile_rows, self.chunk, width, self.job_width)
+        return Tiling(self.tiles, self.tile_rows, self.chunk, width, self.job_width, self.striping)
 
     def limit_tiles(self, most: int) -> None:
-        self.tile_rows = max(self.tile_rows, ceil_div(self.rows, most * self.chunk) * self.chunk)
+        if self.striping:
+            self.striping = self.striping._replace(groups=min(self.groups, most))
+        self.tile_rows = max(self.tile_rows, ceil_div(self.rows, most // self.groups * self.chunk) * self.chunk)
 
 
 def _jobs_for(plan: Plan, problem: Problem, others: list[View | None], *, is_backward: bool) -> _Jobs:
@@ -114,10 +126,21 @@ def _jobs_for(plan: Plan, problem: Problem, others: list[View | None], *, is_bac
     # A transposition costs about as much as the loads of this many taps.
     most_taps = RUN if is_narrow else _TAPS_PER_TRANSPOSITION
     if (has_time_fastest or is_worth_gathering) and problem.context <= most_taps and not problem.links:
-        jobs = _jobs_by_time(plan, problem, is_backward)
+        jobs = _in_stripes(_jobs_by_time, _STRIPE_BY_TIME, plan, problem, is_backward)
         if jobs.column_bytes <= LOCAL_BYTES:
             return jobs
-    return _jobs_by_channel(plan, problem, is_backward)
+    return _in_stripes(_jobs_by_channel, _STRIPE_BY_CHANNEL, plan, problem, is_backward)
+
+
+def _in_stripes(
+    jobs_for: Callable[[Plan, Problem, bool], _Jobs], size: int, plan: Plan, problem: Problem, is_backward: bool
+) -> _Jobs:
+    """The jobs, which go stripe by stripe if the dilation is large. A tile then still has about as many rows."""
+    if problem.dilation <= 2 * size:
+        return jobs_for(plan, problem, is_backward)
+    jobs, stripes = jobs_for(plan, replace(problem, dilation=size), is_backward), ceil_div(problem.dilation, size)
+    groups = min(ceil_div(jobs.rows, jobs.tile_rows) or 1, stripes)
+    return replace(jobs, tile_rows=jobs.tile_rows * stripes, striping=Striping(size, groups))
 
 
 def _halo(problem: Problem) -> int:

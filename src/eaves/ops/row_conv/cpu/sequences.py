@@ -1,9 +1,10 @@
 """Finds where sequences begin and end, as gpu/sequences.cl does. These bounds have been checked on the host."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from eaves.ops.row_conv.cpu.stripes import Stripe
 from eaves.runtime.cpu.simd import Array, Value, Var, maximum, minimum, repeat_while, where
 
 
@@ -20,6 +21,16 @@ class Segment:
     """The segment is the times [start, stop), padding included."""
     opens: Value
     """Whether the sequence begins in this tile. That holds for one tile, even if the sequence is empty."""
+    stripe: Stripe | None = None
+    """If this is only one stripe of a sequence, the length and the times are that stripe's own."""
+
+    def within(self, stripe: Stripe) -> "Segment":
+        length, start, stop = map(stripe.own_time, (self.length, self.start, self.stop))
+        return replace(self, length=length, start=start, stop=stop, stripe=stripe)
+
+    def earliest(self, depth: Value) -> Value:
+        """The time of the first row of a state that has so many."""
+        return -depth if self.stripe is None else self.stripe.own_time(-depth)
 
 
 class Extent(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from eaves.ops.row_conv.cpu.stripes import Stripe, pieces
 from eaves.runtime.cpu.simd import (
     Array,
     Span,
@@ -32,12 +33,22 @@ class Rows:
 
     array: Array
     is_transposed: bool = False
+    stripe: Stripe | None = None
+    """With this, the methods take the stripe's own times."""
 
     @staticmethod
-    def of(array: Array, is_transposed: bool, sequence: Any, origin: Any, channel: Value, width: Value) -> "Rows":
+    def of(
+        array: Array,
+        is_transposed: bool,
+        sequence: Any,
+        origin: Any,
+        channel: Value,
+        width: Value,
+        stripe: Stripe | None = None,
+    ) -> "Rows":
         by_time, by_channel = (1, 0) if is_transposed else (0, 1)
         rows = array.at(sequence).narrow(by_channel, channel, width)
-        return Rows(rows.narrow(by_time, origin, rows.shape[by_time]), is_transposed)
+        return Rows(rows.narrow(by_time, origin, rows.shape[by_time]), is_transposed, stripe)
 
     @property
     def width(self) -> Value:
@@ -45,6 +56,16 @@ class Rows:
 
     def read(self, buffer: Array, origin: Any, start: Any, stop: Any) -> None:
         """Bring the times [start, stop) to a buffer that begins at `origin`. Up to `lanes` zeros may follow them."""
+        for first, beyond, shift in pieces(self.stripe, start, stop):
+            self._read(buffer, origin + shift, first + shift, beyond + shift)
+
+    def write(
+        self, buffer: Array, origin: Any, start: Any, stop: Any, accumulate: Value | None, nontemporal: bool
+    ) -> None:
+        for first, beyond, shift in pieces(self.stripe, start, stop):
+            self._write(buffer, origin + shift, first + shift, beyond + shift, accumulate, nontemporal)
+
+    def _read(self, buffer: Array, origin: Any, start: Any, stop: Any) -> None:
         if not self.is_transposed:
             for t in loop(start, stop):
                 for span in spans(self.width):
@@ -56,7 +77,7 @@ class Rows:
                 square[lane, WHOLE] = self.array[minimum(vector * lanes() + lane, self.width - 1), span]
             _transpose(buffer.at(vector).narrow(0, span.start - origin, lanes()), square)
 
-    def write(
+    def _write(
         self, buffer: Array, origin: Any, start: Any, stop: Any, accumulate: Value | None, nontemporal: bool
     ) -> None:
         if not self.is_transposed:
@@ -77,7 +98,7 @@ class Rows:
                 put(self.array.at(vector * lanes() + lane), span, square[lane, WHOLE], accumulate, nontemporal)
 
     def prefetch(self, vector: Value, t: Value) -> None:
-        if self.array.has_unit_stride and not self.is_transposed:
+        if self.array.has_unit_stride and not self.is_transposed and self.stripe is None:
             self.array.prefetch(t, vector * lanes())
 
     def _squares(self, start: Any, stop: Any) -> Iterator[tuple[Value, Span]]:
