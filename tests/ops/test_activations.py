@@ -50,6 +50,15 @@ def test_the_corners_are_pytorchs_and_nan_passes(backend, layer, activation):
     assert np.isnan(y[-1])
 
 
+@pytest.mark.parametrize("dtype", [float32, float64])
+def test_gelu_tanh_keeps_its_digits_in_the_negative_tail_and_does_not_overflow(backend, dtype):
+    huge = np.finfo(dtype).max
+    z = np.array([-huge, -6, -3, 0, 1, 12, huge, np.nan], dtype)[:, None]
+    y, dz = map(backend.get, through_batch_norm(backend.put(z), backend.put(np.ones_like(z)), "gelu_tanh"))
+    np.testing.assert_allclose(y[:, 0], [0, -8.439647e-11, -0.003637392, 0, 0.841192, 12, huge, np.nan], rtol=1e-5)
+    np.testing.assert_allclose(dz[:, 0], [0, -7.709974e-10, -0.01158417, 0.5, 1.082964, 1, 1, np.nan], rtol=1e-5)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shape", [(3, 1), (4, 16)], ids=["packed afterwards", "whole bytes"])
 def test_the_mask_is_that_of_z_before_it_is_rounded(backend, shape):

@@ -19,8 +19,8 @@ Z = np.concatenate([np.arange(-8, 8.5, 0.5), np.random.default_rng(0).normal(0, 
 def test_the_definition_and_the_pytorch_form_match_autograd(activation):
     torch = pytest.importorskip("torch")
     z, dy = torch.tensor(Z, requires_grad=True), np.cos(Z)
-    slope = [activation.slope] if activation.name == "leaky_relu" else []
-    y = getattr(torch.nn.functional, activation.name)(z, *slope)
+    options = {"leaky_relu": {"negative_slope": activation.slope}, "gelu_tanh": {"approximate": "tanh"}}
+    y = getattr(torch.nn.functional, activation.name.removesuffix("_tanh"))(z, **options.get(activation.name, {}))
     (dz,) = torch.autograd.grad(y, z, torch.tensor(dy))
 
     expected_y = Expected(activation.reference.forward(np, Z, activation.slope), np.abs(Z))

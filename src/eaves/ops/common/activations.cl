@@ -59,6 +59,23 @@ INLINE real gelu_backward(real dy, real z, real slope)
     return dy * fma(z * DENSITY_AT_ZERO, bell_curve(z), normal_cdf(z));
 }
 
+// activations.py explains why GELU's tanh form is written with a sigmoid, and why the square has a cap.
+#if REAL_IS_DOUBLE
+#define LOGIT_LINEAR 1.5957691216057307118
+#define LOGIT_CUBIC 0.071354816272600248776
+#else
+#define LOGIT_LINEAR 1.59576912f
+#define LOGIT_CUBIC 0.0713548163f
+#endif
+
+INLINE real gelu_tanh(real z, real slope) { return z * sigmoid(z * fma(z * z, LOGIT_CUBIC, LOGIT_LINEAR)); }
+
+INLINE real gelu_tanh_backward(real dy, real z, real slope)
+{
+    const real square = fmin(z * z, REAL(10000)), gate = sigmoid(z * fma(square, LOGIT_CUBIC, LOGIT_LINEAR));
+    return dy * fma(gate * (1 - gate) * z, fma(square, 3 * LOGIT_CUBIC, LOGIT_LINEAR), gate);
+}
+
 #define PASTE(a, b) a##b
 #define WITH_SUFFIX(name, suffix) PASTE(name, suffix)
 

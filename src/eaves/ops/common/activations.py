@@ -216,7 +216,56 @@ GELU = Activation(
     reference=Form(np.errstate(all="ignore")(lambda np, z, _: z * _normal_cdf(z)), _gelu_backward_reference),
 )
 
-ACTIVATIONS = {each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU)}
+# GELU's tanh form is z * (1 + tanh(u)) / 2, with u = sqrt(2 / pi) * (z + 0.044715 * z**3). That sum cancels where z is
+# negative, so Eaves computes its equal, z * sigmoid(logit), with logit = 2 * u = z * (_LINEAR + _CUBIC * z**2).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+_SATURATED_SQUARE = 1e4
+"""The sigmoid is 0 or 1 in every type once z**2 is this large. The cap keeps the gradient from being 0 * inf."""
+
+
+def _logit_and_derivative(library: Any, z: Any) -> tuple[Any, Any]:
+    square = library.where(z * z < _SATURATED_SQUARE, z * z, _SATURATED_SQUARE)
+    return z * (_LINEAR + _CUBIC * square), _LINEAR + 3 * _CUBIC * square
+
+
+def _gelu_tanh_backward_cpu(simd: Any, dy: Any, z: Any, _: Any) -> Any:
+    logit, derivative = _logit_and_derivative(simd, z)
+    sigmoid = 1 / simd.sigmoid_denominator(logit)
+    return dy * simd.fma(sigmoid * (1 - sigmoid) * z, derivative, sigmoid)
+
+
+def _gelu_tanh_backward_pytorch(torch: Any, dy: Any, z: Any, _: float) -> Any:
+    logit, derivative = _logit_and_derivative(torch, z)
+    return dy * logit.sigmoid() * (1 + (-logit).sigmoid() * z * derivative)
+
+
+@np.errstate(all="ignore")
+def _gelu_tanh_reference(np: Any, z: Floats, _: float) -> Any:
+    return z / (1 + np.exp(-_logit_and_derivative(np, z)[0]))
+
+
+@np.errstate(all="ignore")
+def _gelu_tanh_backward_reference(np: Any, dy: Floats, z: Floats, _: float) -> Expected:
+    """The derivative has three terms: 1/2, tanh(u) / 2, and z times the slope of those two."""
+    logit, derivative = _logit_and_derivative(np, z)
+    sigmoid = 1 / (1 + np.exp(-logit))
+    last = sigmoid / (1 + np.exp(logit)) * z * derivative
+    return Expected(dy * (sigmoid + last), np.abs(dy) * (0.5 + np.abs(sigmoid - 0.5) + np.abs(last)))
+
+
+GELU_TANH = Activation(
+    name="gelu_tanh",
+    keeps=Keeps.INPUT,
+    c="gelu_tanh",
+    cpu=Form(
+        lambda simd, z, _: z / simd.sigmoid_denominator(z * simd.fma(z * z, _CUBIC, _LINEAR)), _gelu_tanh_backward_cpu
+    ),
+    pytorch=Form(lambda torch, z, _: z * _logit_and_derivative(torch, z)[0].sigmoid(), _gelu_tanh_backward_pytorch),
+    reference=Form(_gelu_tanh_reference, _gelu_tanh_backward_reference),
+)
+
+ACTIVATIONS = {each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH)}
 ACTIVATIONS["swish"] = SILU
 _NAMES = tuple(ACTIVATIONS)
 
