@@ -8,9 +8,12 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 	$(BIN)/eaves bench --device numpy --peers numpy softmax-attention lrn-alexnet-1 bn-resnet-56 rowconv-speech
 
-# The workers share the cores, so their idle OpenMP threads must sleep.
+# The workers share the cores, so their idle OpenMP threads must sleep. The references make many large temporary
+# arrays, so malloc keeps freed memory.
+test: export OMP_WAIT_POLICY := passive
+test: export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=536870912
 test: .venv/installed-test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,8 @@ import os
 import sys
 
 import pytest
+import quick_builds
+import vector_widths
 from backends import MAKERS, poison_new_arrays
 from hypothesis import HealthCheck, settings
 
@@ -25,6 +27,11 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=4000)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    quick_builds.use()
+    config.pluginmanager.register(vector_widths)
 
 
 def serve(name):

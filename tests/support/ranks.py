@@ -10,6 +10,8 @@ from datetime import timedelta
 from functools import cache
 from unittest import mock
 
+import quick_builds
+
 PATIENCE_SECONDS = 180
 
 
@@ -63,6 +65,7 @@ def _serve(pipe, rank, size, backend, timeout, store):
 
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    quick_builds.use()
     dist.init_process_group(backend, store, timedelta(seconds=timeout), size, rank)
     groups = {count: dist.new_group(list(range(count))) for count in range(2, size)}
     load = cache(runpy.run_path)

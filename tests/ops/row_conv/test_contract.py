@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from backends import bfloat16, float32, float64, random
 from row_conv_checks import case, check, offsets, on, transposed
+from vector_widths import shown_vector_bytes
 
 import eaves
 from eaves.ops.row_conv import reference
@@ -90,7 +91,10 @@ def test_new_lengths_compile_nothing_new(backend, context, layout, most):
         for rows in range(9, 809, 8 if layout is None else 80):
             given = on(backend, case((rows, 9), context, 1, layout=layout, starts=offsets(rows // 3, rows - rows // 3)))
             eaves.row_conv_backward(eaves.row_conv(**given), **given)
-    assert len({variant(launch) for launch in launches if not launch.kernel.startswith("copy")}) <= most
+    # Where a row is narrower than a CPU's vector, short sequences take `filter_rows` and long ones take `flat`.
+    has_two_forwards = backend.kernels == "cpu" and (context, layout) == (3, None) and shown_vector_bytes() > 9 * 4
+    variants = {variant(launch) for launch in launches if not launch.kernel.startswith("copy")}
+    assert len(variants) <= most + has_two_forwards
 
 
 def test_backward_twice_gives_the_same_bits(backend):

@@ -10,13 +10,13 @@ import pytest
 from backends import LAYOUTS, bfloat16, float16, float32, float64, random
 from nvrtc import nvidia
 from row_conv_checks import case, check, gradient_for, offsets, on, transposed
+from vector_widths import shown_vector_bytes
 
 import eaves
 from eaves.ops.row_conv import planner, reference
 from eaves.ops.row_conv.problem import Filter, Wanted
 from eaves.runtime.accuracy import Expected, assert_close
 from eaves.runtime.arrays.kind import Operand
-from eaves.runtime.cpu.device import processor
 from eaves.runtime.view import contiguous_strides
 
 CPU = ["filter_rows"], ["filter_gradients", "sum_partials"]
@@ -102,7 +102,8 @@ def test_sequences_that_end_on_every_row_of_a_tile(backend, kernel):
     ],
 )
 def test_types_and_contexts(backend, context, lookback, dtype, layout, on_gpu):
-    shape = (1112, 40 if layout else 72)
+    # On a CPU, a short filter takes `flat` unless a row is a whole number of vectors, as 80 channels are at any width.
+    shape = (1112, 40 if layout else 80 if backend.kernels == "cpu" and on_gpu is SLIDE else 72)
     ran = check(backend, case(shape, context, lookback, dtype, layout=layout, starts=offsets(*MIXED, 7)))
     assert on_gpu is None or ran == expected(backend, on_gpu)
 
@@ -312,7 +313,7 @@ def test_outputs_that_go_round_the_cache(backend, layout):
         check(backend, arguments)
     assert [launch.constants.get("nontemporal") for launch in launches] == [True, True, None]
     # Only vectors that fill a cache line may be stored to one row after another.
-    assert not launches[0].constants.get("is_direct") or processor().target.vector_bytes == 64
+    assert not launches[0].constants.get("is_direct") or shown_vector_bytes() == 64
 
 
 def test_small_device(small_device):
