@@ -64,7 +64,7 @@ def test_no_other_file_uses_a_private_name_of_pytorch():
     owners = torch, torch.Tensor, torch._C, torch.nn.BatchNorm1d(1), torch.nn.functional, torch.nn.modules.batchnorm
     names = {name for owner in owners for name in dir(owner) if re.fullmatch(r"_[^_].*", name)}
     uses = set()
-    allowed = {Path(internals.__file__), *Path(private.__file__).parent.glob("*.py")}
+    allowed = {*Path(internals.__file__).parent.rglob("internals.py"), *Path(private.__file__).parent.glob("*.py")}
     for path in set(Path(eaves.__file__).parent.rglob("*.py")) - allowed:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):

@@ -1,0 +1,18 @@
+"""Replays a model from CUDA graphs, for `convert(model, graph=True)`.
+
+A call goes through these files in turn:
+
+- `replayer.py` receives it, and decides whether to trace, to replay, or to run the model's own code.
+  `conditions.py` tells it which calls are alike, and which can never be replayed.
+- `trace.py` has Dynamo turn the code into a graph of operations. Dynamo guards what the code read and repeats what it
+  wrote, and `code_guard.py` guards the code itself.
+- `program.py` checks that a CUDA graph can stand for those operations, and `interpreter.py` runs them.
+- `captures.py` chooses the memory pool, and `capture.py` records forward and backward in it.
+- `call.py` launches a capture and joins its results to autograd.
+
+Only `cuda.py` calls CUDA, as a `Recorder`. The tests put a recorder for the CPU in its place.
+"""
+
+from eaves.nn.replay.replayer import Status, attach, detach, statuses
+
+__all__ = ["Status", "attach", "detach", "statuses"]
