@@ -3,13 +3,14 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from eaves.ops.batch_norm.api import batch_norm, batch_norm_backward, batch_norm_saved
-from eaves.ops.group_norm.api import group_norm, group_norm_backward
-from eaves.ops.loss.api import cross_entropy, cross_entropy_backward, log_prob, log_prob_backward
-from eaves.ops.lrn.api import lrn, lrn_backward
-from eaves.ops.row_conv.api import row_conv, row_conv_backward
+from eaves import stored as _stored  # noqa: F401
+from eaves.ops.batch_norm.op import batch_norm, batch_norm_backward, batch_norm_saved
+from eaves.ops.group_norm.op import group_norm, group_norm_backward
+from eaves.ops.loss.op import cross_entropy, cross_entropy_backward, log_prob, log_prob_backward
+from eaves.ops.lrn.op import lrn, lrn_backward
+from eaves.ops.row_conv.op import row_conv, row_conv_backward
 from eaves.ops.row_conv.stream import RowConvStream
-from eaves.ops.softmax.api import log_softmax, log_softmax_backward, softmax, softmax_backward
+from eaves.ops.softmax.op import log_softmax, log_softmax_backward, softmax, softmax_backward
 from eaves.runtime.cpu.threads import get_num_threads, set_num_threads
 from eaves.runtime.explain import explain
 
@@ -36,6 +37,10 @@ __all__ = [
     "softmax",
     "softmax_backward",
 ]
+
+# A pickle then names these as users do, and not by the private modules that hold them.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -12,7 +12,6 @@ from eaves.runtime.accuracy import assert_close
 torch = pytest.importorskip("torch")
 
 from eaves.compat import causal_conv1d_fn, causal_conv1d_update  # noqa: E402
-from eaves.ops.row_conv.pytorch.decoding import UPDATE  # noqa: E402
 
 F = torch.nn.functional
 
@@ -190,7 +189,7 @@ def test_both_compile_to_our_kernels(torch_backend):
     torch.testing.assert_close(found, results(step))
     assert kernels_of(launches).count("link") == 2
     assert sum(kernel.startswith("update") for kernel in kernels_of(launches)) == 1
-    torch.library.opcheck(UPDATE.overload, (x, state, weight, None, slots, slots, "silu", 0.0))
+    torch.library.opcheck(torch.ops.eaves.row_conv_update.default, (x, state, weight, None, slots, slots, "silu", 0.0))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

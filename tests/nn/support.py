@@ -10,9 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import eaves.nn
-from eaves.ops.batch_norm.planner import Operands, Options
-from eaves.ops.group_norm.pytorch.operators import FORWARD as GROUP_NORM
-from eaves.runtime.pytorch.fast_path import FastPath
+from eaves.runtime.pytorch.operator import Operator
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -87,18 +85,23 @@ def original_and_converted(model, **options):
 @contextmanager
 def norm_calls():
     """Collect what each call of one of our norms is asked to do as well, such as "add+relu"."""
-    calls, call = [], FastPath.call
+    calls, call = [], Operator.call
 
     def spy(path, tensors, options):
-        if options and isinstance(options[0], Options):
-            has_residual = Operands(*tensors).residual is not None
-            calls.append("+".join(filter(None, [has_residual and "add", options[0].activation.name])))
-        elif path is GROUP_NORM:
+        name = (path.operation.base or path.operation).name
+        if name in (
+            "batch_norm",
+            "batch_norm_training",
+            "batch_norm_over_ranks",
+            "batch_norm_paired",
+            "batch_norm_statistics",
+            "group_norm",
+        ):
             named = path.signature.call_type(*tensors, *options)
-            calls.append("+".join(filter(None, [named.residual is not None and "add", named.activation])))
+            calls.append("+".join(filter(None, [named.residual is not None and "add", named.options.activation.name])))
         return call(path, tensors, options)
 
-    with mock.patch.object(FastPath, "call", spy):
+    with mock.patch.object(Operator, "call", spy):
         yield calls
 
 
@@ -136,14 +139,14 @@ def channels_last_pair(model, device, size=(7, 6)):
 @contextmanager
 def operator_calls(name):
     """Collect the arguments of each call of the function with this name in its schema."""
-    calls, call = [], FastPath.call
+    calls, call = [], Operator.call
 
     def spy(path, tensors, options):
-        if path.signature.name == name:
+        if path.operation.name == name:
             calls.append(path.signature.call_type(*tensors, *options))
         return call(path, tensors, options)
 
-    with mock.patch.object(FastPath, "call", spy):
+    with mock.patch.object(Operator, "call", spy):
         yield calls
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eaves.runtime import symbolic
-from eaves.runtime.symbolic import Trace
+from eaves.runtime.symbolic import SizeTrace
 from eaves.runtime.view import ceil_div, next_power_of_two
 
 
@@ -33,7 +33,7 @@ SIZES = st.tuples(st.integers(1, 12), st.integers(1, 12))
 
 
 def trace_of(function, a, b):
-    trace = Trace(["a", "b"])
+    trace = SizeTrace(["a", "b"])
     return trace, (function(trace.symbol(a, "a"), trace.symbol(b, "b")),)
 
 

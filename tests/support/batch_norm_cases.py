@@ -8,8 +8,7 @@ import pytest
 from backends import LAYOUTS, float32, float64, like
 
 import eaves
-from eaves.ops.batch_norm import api, reference
-from eaves.ops.batch_norm.planner import Operands, Options
+from eaves.ops.batch_norm import op, reference
 from eaves.ops.common import activations
 from eaves.ops.common.norm import Phase
 from eaves.runtime.accuracy import assert_close
@@ -28,9 +27,8 @@ NATIVE = on("numpy", "torch", "cuda", "cupy")
 
 def counted_step(x, mean, var, weight, bias, momentum, batches, *, residual=None, activation=None, lengths=None):
     """A training step as the modules take it, for arrays of any kind."""
-    options = Options((1,), activations.lookup(activation), training=True, is_cumulative=momentum is None)
-    operands = Operands(x, None, residual, lengths, weight, bias, mean, var, batches, momentum or 0.0, 1e-5)
-    return api.normalize(operands, options)
+    state = weight, bias, mean, var, batches, momentum, 1e-5
+    return op.normalize(x, residual, state, activations.lookup(activation), True, lengths)
 
 
 @dataclass

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from eaves.ops.common import activations
-from eaves.ops.row_conv import decoding
+from eaves.ops.row_conv import decoding, decomposition, op
+from eaves.ops.row_conv.op import LAST_ROWS, UPDATE
 from eaves.ops.row_conv.problem import LONGEST_SHORT_CONTEXT, Filter, Inputs
-from eaves.ops.row_conv.pytorch import decomposition
-from eaves.ops.row_conv.pytorch.decoding import UPDATE
-from eaves.ops.row_conv.pytorch.operators import FORWARD, LAST_ROWS
 from eaves.runtime import checks
 from eaves.runtime.pytorch.tensors import floats
 
@@ -125,11 +123,11 @@ def convolve(
 ) -> Tensor:
     """`causal_conv1d_fn` as a row convolution. As in that package, autocast does not change the result's type."""
     record, context = activations.lookup(activation), weight.shape[1]
-    inputs = Inputs(x, weight.T, bias, state, None, None, seq_idx)
     filter = Filter(context - 1, record.name, record.slope, dilation, time_last=True)
     if seq_idx is not None and context > LONGEST_SHORT_CONTEXT:
-        return decomposition.forward(inputs, filter, floats("x", x, x).dtype)
-    return FORWARD.call(inputs, (*filter, x.dtype))
+        inputs = Inputs(x, weight.T, bias, state, None, None, seq_idx)
+        return decomposition.filtered(inputs, filter, floats("x", x, x).dtype)
+    return op.convolve(x, weight.T, bias, filter, x.dtype, state, seq_idx)
 
 
 def _check_tensors(**given: Any) -> None:

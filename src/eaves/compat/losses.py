@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from eaves.ops.loss.api import cross_entropy
+from eaves.ops.loss.op import cross_entropy_of_copies
 
 
 def causal_lm_loss(
@@ -18,7 +18,7 @@ def causal_lm_loss(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """The cross entropy of each position's logits against the next position's label. The logits are only read.
+    """The cross entropy of each position's logits against the next position's label. Backward reads its own copy.
 
     Args:
         logits: `(..., time, vocab_size)`, in any float type and layout.
@@ -54,7 +54,7 @@ def causal_lm_loss(
         rows = logits.float().reshape(-1, vocab_size)
         loss = F.cross_entropy(rows, target.reshape(-1), ignore_index=ignore_index, reduction=reduction)
     else:
-        loss = cross_entropy(logits, target, -1, ignore_index=ignore_index, reduction=reduction).float()
+        loss = cross_entropy_of_copies(logits, target, -1, ignore_index=ignore_index, reduction=reduction).float()
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch)

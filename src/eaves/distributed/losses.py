@@ -5,18 +5,19 @@ needs nothing from the others.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eaves.distributed.collective import check_shard, gather, has_group
-from eaves.ops.loss import api, planner
+from eaves.ops.loss import op, planner
 from eaves.ops.loss.planner import Arrays
 from eaves.ops.loss.problem import HITS, Options
-from eaves.ops.loss.pytorch import autograd
-from eaves.ops.loss.pytorch.operators import BACKWARD, IN_PLACE
 from eaves.runtime import checks
+from eaves.runtime.operation import Backward, Operation, composed
+from eaves.runtime.signature import Call
 
 
 def cross_entropy(
@@ -53,8 +54,8 @@ def cross_entropy(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape or value, or on the CPU a target lies in no shard or in several.
     """
-    options = api.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
-    options = api.for_cross_entropy(options, reduction, label_smoothing, z_loss)
+    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
+    options = op.for_cross_entropy(options, reduction, label_smoothing, z_loss)
     y, _ = _forward(Arrays(x, target, weight), options, bool(inplace_backward), group)
     return y
 
@@ -73,8 +74,8 @@ def log_prob(
     inplace_backward: bool = False,
 ) -> Any:
     """`eaves.log_prob` of all ranks' shards of the logits. It is called as `cross_entropy` here is."""
-    options = api.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
-    y, entropy = _forward(Arrays(x, index), api.for_log_prob(options, return_entropy), bool(inplace_backward), group)
+    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
+    y, entropy = _forward(Arrays(x, index), op.for_log_prob(options, return_entropy), bool(inplace_backward), group)
     return (y, entropy) if return_entropy else y
 
 
@@ -88,37 +89,43 @@ def _checked_offset(offset: Any) -> int:
 def _forward(arrays: Arrays, options: Options, inplace: bool, group: Any) -> tuple[Any, Any]:
     if has_group():
         return _forward_sharded(arrays, options, inplace, group)
-    y, entropy, _ = api.forward(arrays, options, inplace, False)
+    y, entropy, _ = op.forward(arrays, options, inplace, False)
     return y, entropy
 
 
 @torch.compiler.disable
 def _forward_sharded(arrays: Arrays, options: Options, inplace: bool, group: Any) -> tuple[Any, Any]:
     check_shard(arrays.x)
-    checks.given(options.target_name(), arrays.target)
+    x, target, weight = arrays
     # Only the collective tells how many classes there are.
-    tensors = autograd.as_tensors(arrays, options, classes=math.inf)
-    return _Sharded.apply(*tensors, options, inplace and autograd.may_overwrite(tensors.x), group)
+    operands = x, op.checked_target(target, x, options, classes=math.inf), weight, partial(gather, group=group)
+    y, entropy, _ = _SHARDED.call(operands, (options, inplace and op.may_overwrite(x)))
+    return y, entropy
 
 
-class _Sharded(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, options: Options, inplace: bool, group: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        partials = gather(planner.summarise_shard(x, target, weight, options), group).squeeze(1)
-        if x.is_cpu:
-            _check_hits(target.reshape(-1).long(), partials[:, HITS].sum(0), options)
-        y, entropy, ctx.statistics = planner.finish_shards(x, target, weight, partials, options)
-        ctx.options, ctx.function = options, IN_PLACE if inplace else BACKWARD
-        ctx.save_for_backward(x, target, weight)
-        return y, entropy
+@composed(integers=["target"], scalars=["exchange"])
+def _sharded(arrays: Arrays, exchange: Any, /, options: Options, inplace: bool) -> tuple[Any, ...]:
+    partials = exchange(planner.summarise_shard(*arrays, options)).squeeze(1)
+    if arrays.x.is_cpu:
+        _check_hits(arrays.target.reshape(-1).long(), partials[:, HITS].sum(0), options)
+    return planner.finish_shards(*arrays, partials, options)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        dx = ctx.function.call((*ctx.saved_tensors, ctx.statistics, dy, dentropy), tuple(ctx.options))
-        return dx, None, None, None, None, None
+
+def _gradient(call: Call, wanted: frozenset[str]) -> Backward:
+    if call.inplace:
+        return Backward(op.BACKWARD_OVER_X, (call.options, False), is_final=True)
+    return Backward(op.BACKWARD, (call.options,), is_final=True)
+
+
+_SHARDED = Operation(
+    "sharded_loss",
+    _sharded,
+    ("y", "entropy", "statistics"),
+    constants=("weight",),
+    exact=("statistics",),
+    is_traceable=False,
+    gradient=_gradient,
+)
 
 
 def _check_hits(target: Tensor, hits: Tensor, options: Options) -> None:

@@ -3,16 +3,19 @@
 Each rank summarises its shard of every row. One all-gather shares the summaries, and each rank finishes its shard.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eaves.distributed.collective import check_shard, gather, has_group
-from eaves.ops.softmax import api, planner
+from eaves.ops.softmax import op, planner
 from eaves.ops.softmax.problem import Options
 from eaves.runtime import checks
 from eaves.runtime.arrays.tensor import NUMPY_TYPES
+from eaves.runtime.dtypes import DType
+from eaves.runtime.operation import Backward, Operation, composed
 from eaves.runtime.pytorch.tensors import autocast_type, float_type
 
 
@@ -24,8 +27,8 @@ def softmax(
     The arguments and errors are those of `eaves.softmax`. `group` is the process group, by default that of all ranks.
     """
     if not has_group():
-        return api.softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
-    return _forward(x, dtype, Options(api.row_axes(axis, dim), scale=checks.positive("scale", scale)), group)
+        return op.softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
+    return _forward(x, dtype, Options(op.row_axes(axis, dim), scale=checks.positive("scale", scale)), group)
 
 
 def log_softmax(
@@ -33,8 +36,8 @@ def log_softmax(
 ) -> Any:
     """This rank's shard of the log-softmax over all ranks' shards. It is called as `softmax` here is."""
     if not has_group():
-        return api.log_softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
-    return _forward(x, dtype, Options(api.row_axes(axis, dim), log=True, scale=checks.positive("scale", scale)), group)
+        return op.log_softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
+    return _forward(x, dtype, Options(op.row_axes(axis, dim), log=True, scale=checks.positive("scale", scale)), group)
 
 
 @torch.compiler.disable
@@ -45,24 +48,29 @@ def _forward(x: Tensor, dtype: Any, options: Options, group: Any) -> Tensor:
     checks.axes("axis", tuple(options.axes), x.ndim)
     if dtype is None:
         dtype = torch.float32 if x.is_cuda and autocast_type(x) else x.dtype
-    return _Sharded.apply(x, float_type("dtype", dtype), options, group)
+    return _FORWARD.call((x, partial(gather, group=group)), (float_type("dtype", dtype), options))
 
 
-def _two_passes(x: Tensor, dy: Tensor | None, dtype: torch.dtype, options: Options, group: Any) -> Tensor:
-    summaries = gather(planner.summarise_shard(x, dy, NUMPY_TYPES[dtype], options), group)
+def _two_passes(x: Tensor, dy: Tensor | None, exchange: Any, dtype: Any, options: Options) -> Tensor:
+    summaries = exchange(planner.summarise_shard(x, dy, NUMPY_TYPES[dtype], options))
     return planner.finish_shard(x, dy, summaries, NUMPY_TYPES[dtype], options)
 
 
-class _Sharded(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, options: Options, group: Any) -> Tensor:
-        y = _two_passes(x, None, dtype, options, group)
-        ctx.x_type, ctx.options, ctx.group = x.dtype, options, group
-        ctx.save_for_backward(y)
-        return y
+@composed(scalars=["exchange"])
+def _sharded(x: Tensor, exchange: Any, /, dtype: DType, options: Options) -> Tensor:
+    return _two_passes(x, None, exchange, dtype, options)
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (y,) = ctx.saved_tensors
-        return _two_passes(y, dy, ctx.x_type, ctx.options, ctx.group), None, None, None
+
+@composed(scalars=["exchange"])
+def _sharded_backward(y: Tensor, dy: Tensor, exchange: Any, /, dtype: DType, options: Options) -> Tensor:
+    return _two_passes(y, dy, exchange, dtype, options)
+
+
+_BACKWARD = Operation("sharded_softmax_backward", _sharded_backward, ("dx",), is_traceable=False)
+_FORWARD = Operation(
+    "sharded_softmax",
+    _sharded,
+    ("y",),
+    is_traceable=False,
+    gradient=lambda call, _: Backward(_BACKWARD, (call.x.dtype, call.options), is_collective=True, is_final=True),
+)

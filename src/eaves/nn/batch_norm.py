@@ -1,7 +1,7 @@
 """The batch norm modules. They keep no state of their own, so a PyTorch module becomes one by changing its class."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -10,11 +10,9 @@ from torch.nn import functional
 from eaves.distributed import normalization
 from eaves.nn import internals, other_tools
 from eaves.nn.inputs import REPLACED, is_channels_last, is_ordinary
-from eaves.ops.batch_norm import api
-from eaves.ops.batch_norm.planner import Operands, Options
-from eaves.ops.batch_norm.pytorch import autograd, fork, pair
+from eaves.ops import fused
+from eaves.ops.batch_norm import op
 from eaves.ops.common import activations
-from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch.routing import is_recording
 
 _FEW_ELEMENTS = 1 << 14
@@ -72,49 +70,44 @@ def prepare(module: Any, x: Any) -> Any:
 
 def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, lengths: Any = None) -> Tensor:
     """Run a batch norm module, ours or PyTorch's, on a prepared x."""
-    state, training = internals.batch_norm_state(module), module.training
-    settings = training, module.track_running_stats, module.momentum, module.eps
-    operands, options = _arguments(x, state, settings, residual, activation, lengths)
+    state, training, record = state_of(module), module.training, activations.lookup(activation)
     if training and isinstance(module, nn.SyncBatchNorm):
-        return normalization.normalize(Operands(*operands), options, False, module.process_group)
-    _, _, mean, var, _ = state
-    if lengths is not None or (mean is None) != (var is None):
-        return api.normalize(Operands(*operands), options)
-    return autograd.forward_of_module(operands, options)
+        return normalization.normalize(x, residual, state, record, True, lengths, module.process_group)
+    return op.normalize(x, residual, state, record, training, lengths)
 
 
 def normalize_and_fork(
     module: Any, x: Tensor, residual: Tensor | None, activation: Any, forks_input: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`normalize`, with the twin of its result or of x where backward can take one: see fork.py."""
-    if not (is_recording((x,)) and (call := training_call(module, x, residual, activation))):
+    if not (is_recording((x,)) and trains_alone(module)):
         return normalize(module, x, residual, activation), None
-    return fork.forward(*call, forks_input)
+    return fused.batch_norm_with_alias(x, residual, state_of(module), activation, forks_input)
 
 
 def normalize_pair(
     module: Any, x: Tensor, activation: Any, earlier: Any, earlier_x: Tensor
 ) -> tuple[Tensor, Tensor] | None:
     """`activation(earlier(earlier_x) + module(x))` and its twin, or None if the two must run apart: see pair.py."""
-    first, second = training_call(module, x, None, activation), training_call(earlier, earlier_x, None, None)
-    if not (first and second and pair.fits(first.operands, second.operands, activation)):
-        return None
-    return pair.forward(*first, *second)
+    arguments = x, state_of(module), earlier_x, state_of(earlier), activation
+    is_possible = trains_alone(module) and trains_alone(earlier) and fused.can_pair(*arguments)
+    return fused.batch_norm_pair(*arguments) if is_possible else None
 
 
-class TrainingCall(NamedTuple):
-    operands: Operands
-    options: Options
+def trains_alone(module: Any) -> bool:
+    return module.training and not _synchronizes(module)
 
 
-def training_call(module: Any, x: Tensor, residual: Tensor | None, activation: Any) -> TrainingCall | None:
-    """The arguments of a module that trains in the usual way, on one device."""
-    state = _, _, mean, var, _ = internals.batch_norm_state(module)
-    if not module.training or _synchronizes(module) or (mean is None) != (var is None):
-        return None
-    settings = True, module.track_running_stats, module.momentum, module.eps
-    operands, options = _arguments(x, state, settings, residual, activation)
-    return TrainingCall(Operands(*operands), options)
+def state_of(module: Any) -> op.State:
+    settings = module.training, module.track_running_stats, module.momentum, module.eps
+    return _state(internals.batch_norm_state(module), settings)
+
+
+def _state(tensors: Any, settings: Any) -> op.State:
+    (weight, bias, mean, var, count), (training, tracks, momentum, eps) = tensors, settings
+    if training and not tracks:
+        mean = var = count = None
+    return weight, bias, mean, var, count, momentum, eps
 
 
 def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:
@@ -125,22 +118,6 @@ def cancels_bias(module: Any, x: Tensor, bias: Tensor) -> bool:
     if mean is not None:
         mean.add_(bias.detach(), alpha=momentum / (1 - momentum))  # The update that follows scales this down.
     return True
-
-
-def _arguments(
-    x: Tensor, state: Any, settings: Any, residual: Any = None, activation: Any = None, lengths: Any = None
-) -> tuple[tuple[Any, ...], Options]:
-    """The fields of `Operands`, and the options."""
-    (weight, bias, mean, var, count), (training, tracks, momentum, eps) = state, settings
-    if not training:
-        count = None
-    elif not tracks:
-        mean = var = count = None
-    # A momentum of None is 1 / the count of batches. Without a count it is 0, as in PyTorch.
-    options = Options((1,), activations.lookup(activation), bool(training), momentum is None and count is not None)
-    if not (type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 0 <= eps <= 1):
-        momentum, eps = api.checked_momentum(momentum or 0.0, training, mean), checked_eps(eps)
-    return (x, None, residual, lengths, weight, bias, mean, var, count, momentum, eps), options
 
 
 def _is_cheaper_in_pytorch(module: Any, x: Tensor) -> bool:
@@ -158,10 +135,11 @@ def _train_in_pytorch(module: Any, x: Tensor) -> Tensor:
     return functional.batch_norm(x, mean, var, weight, bias, True, module.momentum, module.eps)
 
 
-def _traced(x: Tensor, state: Any, settings: Any, **given: Any) -> Tensor:
+def _traced(
+    x: Tensor, state: Any, settings: Any, residual: Any = None, activation: Any = None, lengths: Any = None
+) -> Tensor:
     """A module that was the root of a trace, which cannot call itself."""
-    operands, options = _arguments(x, state, settings, **given)
-    return api.normalize(Operands(*operands), options)
+    return op.normalize(x, residual, _state(state, settings), activations.lookup(activation), settings[0], lengths)
 
 
 def _synchronizes(module: nn.Module) -> bool:

@@ -11,8 +11,8 @@ from eaves.nn.inputs import is_ordinary
 from eaves.nn.other_tools import refuse_quantization_fusers
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
-from eaves.ops.row_conv.problem import Filter, Inputs
-from eaves.ops.row_conv.pytorch.operators import FORWARD
+from eaves.ops.row_conv import op
+from eaves.ops.row_conv.problem import Filter
 from eaves.runtime.pytorch.routing import DECOMPOSITION, route
 from eaves.runtime.pytorch.tensors import autocast_type
 
@@ -85,7 +85,7 @@ def convolve(module: Any, x: Tensor, residual: None, activation: Activation) -> 
         x = torch.cat([zeros[..., :before], x, zeros], 2)
     lookback = (span if crops else before) // dilation
     filter = Filter(lookback, activation.name, activation.slope, dilation, crops, time_last=True)
-    return FORWARD.call(Inputs(x.contiguous(), weight, bias), (*filter, autocast_type(x) or x.dtype))
+    return op.convolve(x.contiguous(), weight, bias, filter, autocast_type(x) or x.dtype)
 
 
 def _padding(module: nn.Conv1d, span: int) -> tuple[int, int]:

@@ -11,11 +11,9 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from eaves.nn.inputs import is_channels_last, is_ordinary
+from eaves.ops import fused
 from eaves.ops.common import activations
-from eaves.ops.common.norm import checked_eps
-from eaves.ops.group_norm import api
-from eaves.ops.group_norm.planner import Arrays
-from eaves.ops.group_norm.pytorch import autograd, fork
+from eaves.ops.group_norm import op
 from eaves.runtime import checks
 from eaves.runtime.pytorch.private import modes
 from eaves.runtime.pytorch.routing import KERNELS, is_recording, route
@@ -92,7 +90,7 @@ def usual_result(module: Any, x: Tensor) -> Result:
     if not isinstance(module, nn.GroupNorm):
         return Result(x.dtype, False)
     keeps_order = is_channels_last(x.stride()) and (x.is_cpu or _keeps_channels_last(x.device.type, x.device.index))
-    return Result(autograd.default_type(x), keeps_order)
+    return Result(op.default_type(x), keeps_order)
 
 
 def result_for(module: Any, x: Tensor, residual: Tensor | None, consumer: Any) -> Result:
@@ -119,10 +117,8 @@ def normalize(module: Any, x: Tensor, residual: Tensor | None, activation: Any, 
     if not is_group_norm and x.ndim == module.spatial_axes + 1:
         checks.shape("residual", residual, x.shape)
         return normalize(module, x[None], None if residual is None else residual[None], activation, result)[0]
-    options = api.checked_options(module.num_groups if is_group_norm else module.num_features, 1, activation)
-    x = x if result.keeps_order else x.contiguous()
-    arrays = Arrays(x, None, residual, module.weight, module.bias, checked_eps(module.eps))
-    return autograd.forward(arrays, options, result.dtype, False)
+    groups, x = module.num_groups if is_group_norm else module.num_features, x if result.keeps_order else x.contiguous()
+    return op.normalize(x, residual, module.weight, module.bias, groups, module.eps, activation, result.dtype)
 
 
 def normalize_and_fork(
@@ -132,8 +128,9 @@ def normalize_and_fork(
     is_usual = isinstance(module, nn.GroupNorm) and residual is None and (result.keeps_order or x.is_contiguous())
     if not (is_usual and is_recording((x,)) and route(x, module.weight, module.bias) == KERNELS):
         return normalize(module, x, residual, activation, result), None
-    arrays = Arrays(x, None, None, module.weight, module.bias, checked_eps(module.eps))
-    return fork.forward(arrays, api.checked_options(module.num_groups, 1, activation), result.dtype)
+    return fused.group_norm_with_alias(
+        x, module.weight, module.bias, module.num_groups, module.eps, activation, result.dtype
+    )
 
 
 @modes.constant_under_compile

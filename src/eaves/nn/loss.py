@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F  # noqa: F401
 
 from eaves.nn.inputs import is_ordinary
-from eaves.ops.loss.api import cross_entropy
+from eaves.ops.loss.op import cross_entropy
 from eaves.runtime.pytorch.tensors import autocast_type
 
 

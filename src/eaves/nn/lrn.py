@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from eaves.nn.inputs import is_ordinary
 from eaves.nn.other_tools import Namesake
-from eaves.ops.lrn.api import lrn
+from eaves.ops.lrn.op import lrn
 
 
 class LocalResponseNorm(Namesake, nn.LocalResponseNorm):

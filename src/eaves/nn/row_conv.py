@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from eaves.ops.common import activations
-from eaves.ops.row_conv.api import filter_of, row_conv
+from eaves.ops.row_conv.op import filter_of, row_conv
 from eaves.ops.row_conv.planner import check_lookback
 from eaves.runtime import checks
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from eaves.nn.inputs import is_ordinary
 from eaves.nn.internals import implicit_softmax_axis
 from eaves.nn.other_tools import Namesake
-from eaves.ops.softmax.api import log_softmax, softmax
+from eaves.ops.softmax.op import log_softmax, softmax
 
 
 class Softmax(Namesake, nn.Softmax):

@@ -20,7 +20,7 @@ class Expected:
     size: Floats
     """What the tolerance is relative to: |value|, or the sum of the terms' sizes."""
     slack: Floats | float = 0.0
-    """An absolute allowance on top of that, as for the rounding of a norm's mean."""
+    """An absolute allowance on top of that, for an intermediate value that is rounded before it is used."""
 
     def blended(self, out: ArrayLike, out_scale: float = 1.0, accumulate: float = 0.0) -> "Expected":
         """What `out` should hold after `out = out_scale * result + accumulate * out`."""

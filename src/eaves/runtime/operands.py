@@ -25,6 +25,8 @@ class Roles:
     """Pairs (written, read) that the kernels get right when the two are the very same elements."""
     scalars: Collection[str] = ()
     """These are no arrays but floats, of which the planner sees only a `Scalar`."""
+    unversioned: Collection[str] = ()
+    """These are written without a bump of their version."""
 
 
 class Extent(NamedTuple):

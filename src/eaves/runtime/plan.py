@@ -62,6 +62,9 @@ class Target:
         return self.backend == "cuda" and self.exclusive
 
 
+NO_DEVICE = Target("none", "no device", cache_bytes=0)
+
+
 class LaunchRefused(RuntimeError):
     """A device cannot run a launch that its target allowed, so the call must be planned again.
 
@@ -158,6 +161,14 @@ class Plan:
         self.operands = operands
         self.buffers: list[View] = []
         self.launches: list[Launch] = []
+
+    @property
+    def is_outline(self) -> bool:
+        """Whether only the checks and the layouts of the results are wanted, for PyTorch's fake tensors.
+
+        The planner then returns early, since each comparison of sizes is a reason for `torch.compile` to compile again.
+        """
+        return self.target is NO_DEVICE
 
     @property
     def on_cpu(self) -> bool:

@@ -16,7 +16,7 @@ from eaves.runtime.arrays.kind import SCRATCH_SLOT, Device, Operand
 from eaves.runtime.cache import build_lock, remember
 from eaves.runtime.dtypes import uint8
 from eaves.runtime.explain import announce, listeners
-from eaves.runtime.plan import Launch, LaunchRefused, Plan, Scalar, Target
+from eaves.runtime.plan import NO_DEVICE, Launch, LaunchRefused, Plan, Scalar, Target
 from eaves.runtime.view import View, ceil_div
 
 Results = View | tuple[View | None, ...] | None
@@ -71,19 +71,27 @@ class Program:
         launch: Runs those launches, given the address in each slot.
         target: The limits that it was planned for.
         writes: The slots of the caller's arrays that are written.
+        versioned: Those of them whose library is told of the write.
         results: The slot of each result, or -1 where it is None.
         fallback: The program for the calls whose launch the device refuses, once there has been one.
     """
 
     def __init__(
-        self, plan: Plan, results: Results, x: Any, device: Device, writes: list[int], scalars: Collection[int]
+        self,
+        plan: Plan,
+        results: Results,
+        x: Any,
+        device: Device,
+        writes: list[int],
+        versioned: list[int],
+        scalars: Collection[int],
     ) -> None:
         returned = results if isinstance(results, tuple) else (results,)
         self.allocations, placements = _lay_out(plan, returned)
         self.launches = [_placed(launch, placements) for launch in plan.launches]
         slots = range(plan.operands + len(self.allocations))
         self.launch = device.bind(self.launches, "".join("d" if slot in scalars else "Q" for slot in slots))
-        self.target, self.writes = plan.target, writes
+        self.target, self.writes, self.versioned = plan.target, writes, versioned
         self.results = [-1 if view is None else placements[view.slot].slot for view in returned]
         self.returns_tuple = isinstance(results, tuple)
         self.fallback: Program | None = None
@@ -98,7 +106,7 @@ class Program:
             arrays.append(array)
             addresses.append(address)
         self.launch(addresses, self._kind.stream(arrays, self._changed))
-        for slot in self.writes:
+        for slot in self.versioned:
             kinds[type(arrays[slot])].mark_written(arrays[slot])
         if listeners:
             announce(self.launches)
@@ -205,6 +213,10 @@ class Planned:
             return plan, tuple(view and originals.get(view.slot, view) for view in results)
         return plan, results and originals.get(results.slot, results)
 
+    def outline(self, views: list[View | Scalar | None], options: Sequence[Any]) -> Results:
+        """Check a call and lay out its results, without choosing kernels. See `Plan.is_outline`."""
+        return self.planner(Plan(NO_DEVICE, len(self.names)), *self._grouped(views), *options)
+
     def _grouped(self, views: list[View | Scalar | None]) -> Iterator[Any]:
         """The views as the planner's parameters take them: singly, or in named tuples."""
         rest = iter(views)
@@ -250,10 +262,11 @@ class Planned:
         """Plan for this target or the device's own, and for lower ones while the device refuses a compiled kernel."""
         with build_lock:
             device, writes = described[0].device, [slot for slot in self._writes if slot in described]
+            versioned = [slot for slot in writes if self.names[slot] not in self.roles.unversioned]
             target = target or device.target
             while True:
                 try:
-                    return Program(*self.plan(target, described, options), x, device, writes, self._scalars)
+                    return Program(*self.plan(target, described, options), x, device, writes, versioned, self._scalars)
                 except LaunchRefused as refusal:
                     refused, target = target, replace(target, **refusal.limits)
                     if target == refused:
@@ -275,6 +288,7 @@ def planned(
     integers: Collection[str] = (),
     in_place: Collection[tuple[str, str]] = (),
     scalars: Collection[str] = (),
+    unversioned: Collection[str] = (),
 ) -> Callable[[Planner], Planned]:
     """Turn `planner(plan, *views, /, *options)` into a function of `(*arrays, *options)`, all by position.
 
@@ -290,8 +304,9 @@ def planned(
         integers: Those that may hold integers. The planner checks their type.
         in_place: Pairs (written, read) that the kernels get right when the two are the very same elements.
         scalars: Those that take a float in place of an array. The planner can only pass it on to kernels.
+        unversioned: The written ones whose version PyTorch's own layer leaves alone, so that autograd does not mind.
 
     Returns:
         The decorator.
     """
-    return lambda planner: Planned(planner, operands.Roles(writes, integers, in_place, scalars))
+    return lambda planner: Planned(planner, operands.Roles(writes, integers, in_place, scalars, unversioned))

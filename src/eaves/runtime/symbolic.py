@@ -24,7 +24,7 @@ class _Line(NamedTuple):
     reads: frozenset[str]
 
 
-class Trace:
+class SizeTrace:
     """The operations on some symbols, in order. It becomes a function of these parameters."""
 
     def __init__(self, parameters: Sequence[str]) -> None:
@@ -127,7 +127,7 @@ class Symbol:
 
     __slots__ = ("name", "trace", "value")
 
-    def __init__(self, trace: Trace, name: str, value: Any) -> None:
+    def __init__(self, trace: SizeTrace, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
 
     __add__ = __radd__ = _arithmetic(operator.add, "+", neutral=0)
@@ -191,7 +191,7 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
     return getattr(value, "_make", tuple)(map(function, value)) if has_symbols else value
 
 
-def _trace_of(values: tuple[Any, ...]) -> Trace | None:
+def _trace_of(values: tuple[Any, ...]) -> SizeTrace | None:
     for value in values:
         if type(value) is Symbol:
             return value.trace

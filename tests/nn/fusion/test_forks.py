@@ -76,7 +76,7 @@ def group_norm_network():
 
 
 def addends_in(step):
-    with operator_calls("batch_norm_fork_backward") as calls:
+    with operator_calls("batch_norm_backward") as calls:
         step()
     return tuple(sum(getattr(call, name) is not None for call in calls) for name in ("dy_addend", "dx_addend"))
 

@@ -60,8 +60,8 @@ FORWARDS = {
 
 @contextmanager
 def results_of_norms():
-    results, forward = [], group_norm.autograd.forward
-    with mock.patch.object(group_norm.autograd, "forward", lambda *each: results.append(forward(*each)) or results[-1]):
+    results, forward = [], group_norm.op.normalize
+    with mock.patch.object(group_norm.op, "normalize", lambda *each: results.append(forward(*each)) or results[-1]):
         yield results
 
 

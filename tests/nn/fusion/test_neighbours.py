@@ -56,7 +56,7 @@ def test_pooling_functions_and_their_second_derivatives(as_if_large):
     original, converted, x = channels_last_pair(block_with(forward), as_if_large)
     with operator_calls("pool") as calls:
         compare(original, converted, x)
-    assert [call.is_max for call in calls] == [True, False]
+    assert [call.options.is_max for call in calls] == [True, False]
     assert torch.autograd.gradgradcheck(converted, x.requires_grad_(), fast_mode=True, nondet_tol=1e-9)
 
 
@@ -87,7 +87,7 @@ def test_squeeze_and_excitation(as_if_large, forward):
     compare(original, converted, x)
     y = converted(x)
     assert y.stride() == original(x).stride()
-    assert "_PlaneMeansBackward" in graph_nodes(y)
+    assert "EavesPlaneMeansBackward" in graph_nodes(y)
     assert "MulBackward0" not in graph_nodes(y)
     assert torch.autograd.gradgradcheck(converted, x.requires_grad_(), fast_mode=True, nondet_tol=1e-9)
 
@@ -142,7 +142,7 @@ def test_small_tensors_and_a_cpu_keep_the_operations_of_pytorch():
     model = nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
     original, converted, x = channels_last_pair(model, "cuda" if torch.cuda.is_available() else "cpu")
     assert_equal_in_float64(converted(x), original(x))
-    assert [name for name in graph_nodes(converted(x)) if "Eaves" in name] == ["EavesBatchNormBackward"]
+    assert [name for name in graph_nodes(converted(x)) if "Eaves" in name] == ["EavesBatchNormTrainingBackward"]
     assert [row.name for row in eaves.nn.summary(converted)] == ["1"]
 
 

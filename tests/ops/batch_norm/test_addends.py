@@ -10,7 +10,7 @@ from batch_norm_cases import Case, channels_last, on
 import eaves
 from eaves.ops.batch_norm import planner, reference
 from eaves.ops.common.activations import IDENTITY, RELU
-from eaves.ops.common.norm import Form
+from eaves.ops.common.norm import ShapeAndType
 from eaves.runtime.accuracy import assert_close
 
 
@@ -33,9 +33,10 @@ def test_backward_adds_a_second_gradient(backend, shape, layout, dtype, adds_to,
     dy, addend = in_eighths(case.x, 4), in_eighths(wider, 5)[:, : shape[1]]
     x, parameters = backend.put(case.x), map(backend.put, case.parameters)
     y, saved = eaves.batch_norm(x, *parameters, residual=backend.put(case.residual), return_saved=True, **case.options)
-    arrays = planner.BackwardArrays(x, backend.put(dy), saved._statistics, saved._mask, None, None)
+    call = saved._call()
+    arrays = planner.BackwardArrays(x, backend.put(dy), call.statistics, call.mask, None, None)
     arrays = arrays._replace(**{f"{adds_to}_addend": backend.put(addend)})
-    *gradients, _ = planner.backward(*arrays, None, saved._context, saved._had, False)
+    *gradients, _ = planner.backward(*arrays, None, call.options, call.wanted, False)
 
     _, expected_saved = case.expected()
     expected = reference.batch_norm_backward(
@@ -63,8 +64,8 @@ def test_two_norms_whose_results_are_added(backend, shape, layout, dtype):
     second_statistics = planner.measure(*second, plain)
     y, statistics, mask = planner.paired_forward(*first._replace(eps=1e-5), second_statistics, relu)
     arrays = first.x, second.x, backend.put(dy), backend.put(addend), statistics, second_statistics, mask
-    context = planner.Context(shape, tuple(step // x.itemsize for step in x.strides), (1,), RELU, True)
-    gradients = planner.paired_backward(*arrays, context, Form((shape[1],), float32))
+    options = planner.BackwardOptions(tuple(step // x.itemsize for step in x.strides), (1,), RELU, True)
+    gradients = planner.paired_backward(*arrays, options, ShapeAndType((shape[1],), float32))
 
     residual, second_saved = reference.batch_norm(second_x, weight=second_weight, bias=second_bias, return_saved=True)
     options = {"residual": residual.value, "activation": "relu", "return_saved": True}

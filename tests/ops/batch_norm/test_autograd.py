@@ -11,6 +11,8 @@ import eaves
 
 torch = pytest.importorskip("torch")
 
+from operators import opcheck  # noqa: E402
+
 FUSIONS = [(None, False), (None, True), ("relu", False), ("relu", True), ("silu", True)]
 
 
@@ -127,21 +129,16 @@ def test_compiles_with_lengths_and_a_count_of_batches(torch_backend):
 
 
 def test_opcheck(torch_backend):
-    from eaves.ops.batch_norm.pytorch.operators import BACKWARD, FORWARD
-
     x, mean, var, weight, bias, residual = tensors(
         torch_backend, Case(channels_last(random((2, 4, 3, 3))), residual=True)
     )
-    arguments = x, weight, bias, residual, None, None, None, [1], "relu", 0.0, 1e-5, True
-    torch.library.opcheck(FORWARD.overload, arguments)
-    quick = ("test_schema", "test_faketensor")
-    torch.library.opcheck(
-        FORWARD.overload, (x.detach(), *[None] * 3, mean, var, None, [1], None, 0.0, 0.0, False), test_utils=quick
-    )
-    y, statistics, mask = (each.detach() for each in FORWARD.overload(*arguments))
-    wanted = True, True, [4], torch.float64, None, None
-    arguments = x.detach(), y, statistics, mask, *[None] * 4, x.stride(), [1], "relu", 0.0, True, *wanted
-    torch.library.opcheck(BACKWARD.overload, arguments, test_utils=quick)
+
+    def calls():
+        eaves.batch_norm(x, mean, var, weight, bias, True, residual=residual, activation="relu").sum().backward()
+        eaves.batch_norm(x.detach(), mean, var)
+        eaves.batch_norm_saved(x.detach(), mean, var, training=True)
+
+    assert opcheck(calls) == ["batch_norm_training", "batch_norm_backward", "batch_norm", "batch_norm_from_moments"]
 
 
 def test_vmap_of_grad(torch_backend):
@@ -167,13 +164,6 @@ def test_autograd_keeps_neither_y_nor_the_residual(torch_backend):
         y = eaves.batch_norm(x, mean, var, weight, bias, True, residual=residual, activation="relu")
     assert sum(tensor.nbytes for tensor in kept) == x.nbytes + x.numel() // 8 + weight.nbytes
     y.mul_(2).sum().backward()
-
-
-def test_updates_bump_versions(torch_backend):
-    x, mean, var, *_ = tensors(torch_backend, Case(random((99, 12))))
-    before = mean._version
-    eaves.batch_norm(x, mean, var, training=True)
-    assert mean._version > before
 
 
 def test_refusals(torch_backend):

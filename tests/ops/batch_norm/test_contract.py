@@ -268,7 +268,7 @@ def test_the_same_bits_each_time_and_on_any_number_of_threads(backend, shape):
 def test_training_keeps_at_most_a_bit_per_element(activation, residual, kept_bytes):
     x = random((3, 5, 7))
     _, saved = eaves.batch_norm(x, residual=x if residual else None, activation=activation, return_saved=True)
-    arrays = [value for value in vars(saved).values() if isinstance(value, np.ndarray)]
+    arrays = [value for value in saved._operands.values() if isinstance(value, np.ndarray)]
     assert sum(array.nbytes for array in arrays) == 6 * saved.mean.nbytes + kept_bytes
 
 

@@ -14,7 +14,7 @@ from eaves.ops.batch_norm import planner
 from eaves.ops.batch_norm.gpu import plan as gpu
 from eaves.ops.batch_norm.problem import STATISTICS
 from eaves.ops.common.activations import RELU
-from eaves.ops.common.norm import Form, Wanted
+from eaves.ops.common.norm import ShapeAndType, Wanted
 from eaves.runtime.dtypes import compute_type, int64, uint8
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import View, ceil_div, contiguous_strides
@@ -73,8 +73,8 @@ def launches_for_any_size(target):
         options = planner.Options((axis,), RELU, False, is_cumulative=momentum is None)
         arrays = planner.Operands(x, residual=x, batches_tracked=batches)
         planner.forward(training=True).planner(plan, arrays, None, options, True)
-        context = planner.Context(shape, x.strides, (axis,), RELU, uses_batch=True)
-        wanted = Wanted(True, Form(), Form(), True)
+        context = planner.BackwardOptions(x.strides, (axis,), RELU, uses_batch=True)
+        wanted = Wanted(True, ShapeAndType(), ShapeAndType(), True)
         planner.backward.planner(
             plan, planner.BackwardArrays(x, x, saved, mask, None, None), None, context, wanted, False
         )

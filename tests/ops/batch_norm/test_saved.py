@@ -67,12 +67,12 @@ def test_bad_statistics_are_refused(mean, var, error, words):
         eaves.batch_norm_saved(random((4, 3)), mean, var, training=True)
 
 
-@pytest.mark.parametrize("is_adopted", [False, True])
-def test_the_caller_may_reuse_the_residual_and_the_lengths(backend, is_adopted):
+@pytest.mark.parametrize("is_from_moments", [False, True])
+def test_the_caller_may_reuse_the_residual_and_the_lengths(backend, is_from_moments):
     case = Case(random((4, 3, 9)), activation="silu", residual=True, lengths=np.array([9, 3, 4, 7]), training=False)
     x, *parameters = map(backend.put, (case.x, *case.parameters))
     reused = {"residual": backend.put(case.residual.copy()), "lengths": backend.put(case.lengths.copy())}
-    if is_adopted:
+    if is_from_moments:
         saved = eaves.batch_norm_saved(x, *parameters, **reused, **case.options)
     else:
         _, saved = eaves.batch_norm(x, *parameters, **reused, **case.options, return_saved=True)

@@ -7,6 +7,7 @@ from eaves.runtime.program import Planned
 
 torch = pytest.importorskip("torch")
 
+from operators import opcheck  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 
@@ -84,14 +85,7 @@ def test_autocast_gives_pytorchs_type_without_a_copy(torch_backend):
 
 
 def test_the_operators_pass_opcheck(tensors):
-    settings = 1e-5, 2, 1, "silu", 0.0, torch.float64
-    ours(*tensors)
-    torch.library.opcheck(torch.ops.eaves.group_norm.default, (*tensors, *settings, True))
-    x, weight, bias, residual = (each.detach() for each in tensors)
-    y, statistics = torch.ops.eaves.group_norm(x, weight, bias, residual, *settings, True)
-    for addend in (None, x.cos()):
-        arguments = x, y, statistics, residual, None, None, addend, *settings, True, True, torch.float32, None
-        torch.library.opcheck(torch.ops.eaves.group_norm_backward.default, arguments)
+    assert opcheck(lambda: ours(*tensors).sum().backward()) == ["group_norm", "group_norm_backward"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

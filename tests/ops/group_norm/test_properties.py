@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eaves.ops.common.activations import SILU
-from eaves.ops.common.norm import Form, Wanted
+from eaves.ops.common.norm import ShapeAndType, Wanted
 from eaves.ops.group_norm import planner
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import View, contiguous_strides
@@ -47,7 +47,7 @@ def launches_for_any_size(target):
         x = View(0, FLOATS[rng.integers(3 + target.fp64)], shape, contiguous_strides(shape, order))
         plan, options = Plan(target, 5), planner.Options(groups, 1, SILU)
         _, saved = planner.forward.planner(plan, planner.Arrays(x), options, None, True)
-        wanted = Wanted(True, Form(), Form(), False)
+        wanted = Wanted(True, ShapeAndType(), ShapeAndType(), False)
         planner.backward.planner(plan, planner.BackwardArrays(x, x, saved, None, 1e-5), options, x.dtype, wanted)
         yield from plan.launches
 

@@ -6,6 +6,7 @@ import eaves
 
 torch = pytest.importorskip("torch")
 
+from operators import opcheck  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -81,10 +82,11 @@ def test_compiled_as_one_graph_for_any_batch(tensors, function):
 
 
 def test_the_operators_are_well_formed(tensors):
-    from eaves.ops.loss.problem import Options
+    def calls():
+        eaves.cross_entropy(*tensors, 1, return_saved=True)[0].backward()
+        eaves.log_prob(*tensors, 1, softcap=2.0, return_entropy=True)
 
-    for options in (Options(1, -100, 1.0, None, "mean"), Options(1, -100, 1.0, 2.0, returns_entropy=True)):
-        torch.library.opcheck(torch.ops.eaves.loss.default, (*tensors, None, *options, True, False))
+    assert opcheck(calls) == ["loss", "loss_backward", "loss"]
 
 
 def test_export_gives_pytorchs_own_operations(tensors):
@@ -107,7 +109,7 @@ def test_a_wrong_target_on_the_cpu_is_refused_at_every_call():
 
 def test_a_weight_that_wants_a_gradient_is_refused(tensors):
     x, target = tensors
-    with pytest.raises(ValueError, match="weight gets no gradient"):
+    with pytest.raises(ValueError, match="weight must not require a gradient"):
         eaves.cross_entropy(x, target, 1, weight=torch.ones(5).to(x).requires_grad_())
 
 

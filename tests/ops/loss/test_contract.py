@@ -93,7 +93,7 @@ def test_saved_is_small_and_holds_its_own_copies(backend):
     expected = loss_and_gradient(backend, x, target, weight=weight)
     _, saved = eaves.cross_entropy(backend.put(x), target, weight=weight, return_saved=True)
     target[:], weight[:] = 0, 0
-    assert backend.get(saved._statistics).size <= 5 * len(x)
+    assert backend.get(saved._call().statistics).size <= 5 * len(x)
     saved = pickle.loads(pickle.dumps(saved)) if backend.kernels == "cpu" else saved
     dx = eaves.cross_entropy_backward(1, backend.put(np.asfortranarray(x)), saved)
     np.testing.assert_allclose(backend.get(dx), expected[-1], rtol=1e-6)

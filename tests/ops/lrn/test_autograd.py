@@ -9,6 +9,8 @@ from eaves.runtime.accuracy import assert_close
 
 torch = pytest.importorskip("torch")
 
+from operators import opcheck  # noqa: E402
+
 CALLS = [
     {"size": 4},
     {"size": (2, 0), "region": "within", "beta": 0.6},
@@ -71,11 +73,13 @@ def test_out_is_refused_while_recording(torch_backend):
 
 def test_opcheck(torch_backend):
     x = torch_backend.put(random((2, 6, 3, 4))).contiguous(memory_format=torch.channels_last)
-    eaves.lrn(x)
-    options, leaf = (1, 2, 1.0, 0.75, 1.0, "across", 1), x.clone().requires_grad_()
-    torch.library.opcheck(torch.ops.eaves.lrn.default, (leaf, x.dtype, *options))
-    torch.library.opcheck(torch.ops.eaves.lrn_with_scale.default, (leaf, x.dtype, *options))
-    torch.library.opcheck(torch.ops.eaves.lrn_backward.default, (x, x.contiguous(), *options))
+    x.requires_grad_()
+
+    def calls():
+        eaves.lrn(x, 4, 1.0).sum().backward()
+        eaves.lrn(x, 4, 1.0, return_scale=True)
+
+    assert opcheck(calls) == ["lrn", "lrn_backward", "lrn"]
 
 
 def test_compiles_to_our_kernels(torch_backend):

@@ -12,6 +12,7 @@ import eaves
 from eaves.ops.lrn import planner, reference
 from eaves.ops.lrn.cpu import kernels as cpu_kernels
 from eaves.ops.lrn.gpu import plan as gpu
+from eaves.ops.lrn.problem import Options
 from eaves.runtime.accuracy import assert_close
 from eaves.runtime.plan import Plan, Target
 from eaves.runtime.view import View, contiguous_strides
@@ -69,7 +70,7 @@ def backward_plans(target, dtype):
         shape = tuple(int(n) for n in np.geomspace(2, 3000)[rng.integers(0, 50, rng.integers(3, 6))])
         before, after, axis = int(rng.integers(5)), int(rng.integers(1, 5)), int(rng.choice([1, -1]))
         plan, view = Plan(target, 3), View(0, dtype, shape, contiguous_strides(shape))
-        planner.backward.planner(plan, view, view, view, (before, after, 1.0, 0.75, 1.0, "within", axis))
+        planner.backward.planner(plan, view, view, view, Options(before, after, 1.0, 0.75, 1.0, "within", axis))
         yield from (launch for launch in plan.launches if launch.kernel == "tiles")
 
 

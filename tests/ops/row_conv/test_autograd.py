@@ -1,3 +1,4 @@
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,9 @@ from eaves.runtime.accuracy import assert_close
 
 torch = pytest.importorskip("torch")
 
-from eaves.ops.row_conv.pytorch import decomposition, operators  # noqa: E402
+from operators import opcheck  # noqa: E402
+
+from eaves.ops.row_conv import decomposition, op  # noqa: E402
 
 NAMES = "x", "weight", "bias", "state"
 FORMS = {
@@ -22,6 +25,10 @@ FORMS = {
     "packed, dilated": ((1, 7, 2), {"starts": offsets(1, 0, 6), "dilation": 2}),
     "padded": ((3, 4, 2), {"lengths": np.array([4, 0, 1])}),
 }
+
+
+def decomposed_backward(inputs, dy, filter, wanted):
+    return decomposition.backward(op.BACKWARD.signature.call_type(*inputs, dy, *[None] * 4, filter, wanted, 0.0))
 
 
 def leaves(backend, arguments):
@@ -58,9 +65,8 @@ def test_the_decomposition_is_the_definition(torch_backend, shape, bounds):
         Filter(2, "silu", 0.0, bounds.get("dilation", 1)),
     )
     results = [
-        decomposition.forward(inputs, filter, inputs.x.dtype),
-        decomposition.last_rows(inputs, filter.depth()),
-        *decomposition.backward(inputs, torch_backend.put(dy), filter, Wanted(True, True, True, True)),
+        *decomposition.forward(op.FORWARD.signature.call_type(*inputs, None, filter, None, 0.0, True)),
+        *decomposed_backward(inputs, torch_backend.put(dy), filter, Wanted(True, True, True, True)),
     ]
     expected = *reference.row_conv(**arguments, return_state=True), *reference.row_conv_backward(dy, **arguments)
     for result, wanted in zip(results, expected, strict=True):
@@ -74,8 +80,8 @@ def test_the_decomposition_leaves_out_taps_that_reach_past_the_data(shape, bound
     inputs = Inputs(*(torch.from_numpy(arguments[name]) if name in arguments else None for name in Inputs._fields))
     filter, dy = Filter(context // 2, arguments.get("activation"), 0.0, dilation), random(shape, float64, seed=1)
     with mock.patch.object(torch.nn.functional, "conv1d", side_effect=torch.conv1d) as conv1d:
-        y = decomposition.forward(inputs, filter, torch.float64)
-        dx, dweight, *_ = decomposition.backward(inputs, torch.from_numpy(dy), filter, Wanted(True, True, False, False))
+        y = decomposition.filtered(inputs, filter, torch.float64)
+        dx, dweight, *_ = decomposed_backward(inputs, torch.from_numpy(dy), filter, Wanted(True, True, False, False))
     most_taps = shape[-2] + max(shape[-2], has_state * context // 2) + 1
     assert all(call.args[1].shape[-1] <= most_taps for call in conv1d.call_args_list)
     arguments["dilation"] = min(dilation, 100)  # The definition lays out a state, even of zeros.
@@ -122,15 +128,16 @@ def test_opcheck(torch_backend):
     shape, bounds = FORMS["packed"]
     arguments = case(shape, 3, 2, float64, full=True, layout=transposed, **bounds)
     inputs, _ = leaves(torch_backend, arguments)
-    bounds = [torch_backend.put(bounds.get(name)) for name in ("starts", "lengths")]
-    bounds = [tensor if tensor is None else tensor.clone() for tensor in bounds]
-    torch.library.opcheck(operators.FORWARD.overload, (*inputs, *bounds, None, *Filter(2, "silu"), torch.float64))
-    x, *others = (tensor.detach() for tensor in inputs)
-    checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(
-        operators.BACKWARD.overload, (x, *others, *bounds, None, x, *Filter(2, "silu"), [True] * 4), test_utils=checks
-    )
-    torch.library.opcheck(operators.LAST_ROWS.overload, (x, others[2], *bounds, 2), test_utils=checks)
+    x, weight, bias, state = inputs
+    starts = torch_backend.put(bounds["starts"]).clone()
+    call = partial(eaves.row_conv, x, weight, starts, lookback=2, bias=bias, activation="silu", state=state)
+
+    def calls():
+        call().sum().backward()
+        with torch.no_grad():
+            op.LAST_ROWS.call((x.detach(), state.detach(), starts, None), (2,))
+
+    assert opcheck(calls) == ["row_conv", "row_conv_backward", "row_conv_last_rows"]
 
 
 @pytest.mark.parametrize("starts", [offsets(1, 0, 5), [0, 1, 1, 6]], ids=["tensor", "list"])

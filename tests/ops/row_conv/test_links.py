@@ -25,7 +25,7 @@ def run(backend, arguments, dy):
     filter = Filter(arguments["lookback"], arguments["activation"])
     wanted = Wanted(True, True, True, "state" in arguments)
     with eaves.explain() as launches:
-        y = planner.forward(*inputs, None, filter, None, 0.0, False)
+        y, _ = planner.forward(*inputs, None, filter, None, 0.0, False)
         gradients = planner.backward(*inputs, backend.put(dy), *Targets(), filter, wanted, 0.0)
     return [backend.get(each) for each in (y, *gradients) if each is not None], kernels_of(launches)
 

@@ -149,11 +149,12 @@ def test_parameters_are_frozen_and_thawed(fresh):
         assert (weight.grad is not None) == learns
 
 
-def test_a_repeat_bumps_versions_and_notices_overlap(fresh):
+def test_a_repeat_bumps_only_the_version_of_out_and_notices_overlap(fresh):
     x, mean, var = fresh((8, 32)), fresh(32), fresh(32)
+    out = fresh((8, 32))
     for version in (1, 2):
-        eaves.batch_norm(x, mean, var, training=True)
-        assert (mean._version, var._version) == (version, version)
+        eaves.batch_norm(x, mean, var, training=True, out=out)
+        assert (out._version, mean._version, var._version) == (version, 0, 0)
     block = fresh(48)
     with pytest.raises(ValueError, match="must not overlap"):
         eaves.batch_norm(x, block[:32], block[16:], training=True)
@@ -213,4 +214,4 @@ def test_tensors_run_on_pytorchs_own_openmp_threads():
     from eaves.runtime.cpu import launcher
 
     assert "parallel backend: OpenMP" in torch.__config__.parallel_info()
-    assert launcher._openmp_parallel() != 0
+    assert launcher._openmp_function() != 0

@@ -25,7 +25,7 @@ from eaves.bench.layers.base import (
     batch_of,
 )
 from eaves.ops.row_conv import decoding, planner, reference
-from eaves.ops.row_conv.api import filter_of
+from eaves.ops.row_conv.op import filter_of
 from eaves.ops.row_conv.problem import Inputs, Targets, Wanted
 from eaves.runtime.accuracy import Expected
 from eaves.runtime.arrays import is_tensor
@@ -181,7 +181,7 @@ class CausalConv1d(_Convolution):
         if library is reference:
             return _turned(reference.row_conv(_turned(inputs["x"]), inputs["weight"], **self._options(inputs)))
         if not is_tensor(inputs["x"]):
-            return _turned(planner.forward(*self._inputs(inputs), None, self._filter, None, 0.0, False))
+            return _turned(planner.forward(*self._inputs(inputs), None, self._filter, None, 0.0, False)[0])
         from eaves.compat import causal_conv1d_fn
 
         weight = inputs["weight"].squeeze(1)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 import eaves
 from eaves.bench.devices.base import Array
 from eaves.bench.layers.base import Arrays, Form, Layer, Slices, Step, Workload, batch_of, draw_layout
-from eaves.ops.loss import api, reference
+from eaves.ops.loss import op, reference
 from eaves.runtime.accuracy import Expected
 from eaves.runtime.dtypes import BY_NAME, compute_type
 
@@ -38,7 +38,7 @@ class _Loss(Layer):
 
     def check_options(self) -> None:
         super().check_options()
-        api.checked_options(self.axis, -100, self.scale, self.softcap)
+        op.checked_options(self.axis, -100, self.scale, self.softcap)
 
     @cached_property
     def row_axes(self) -> list[int]:
@@ -95,7 +95,7 @@ class CrossEntropy(_Loss):
 
     def check_options(self) -> None:
         super().check_options()
-        api.for_cross_entropy(api.checked_options(self.axis, -100, 1, None), self.reduction, 0, 0)
+        op.for_cross_entropy(op.checked_options(self.axis, -100, 1, None), self.reduction, 0, 0)
 
     @property
     def independent_axes(self) -> list[int]:

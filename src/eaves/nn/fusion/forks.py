@@ -6,13 +6,12 @@ Each norm's pytorch/fork.py makes the twins. Only the layers and adds that a `De
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from eaves.ops import fused
 from eaves.runtime.pytorch.private import storage
-from eaves.runtime.pytorch.private.autograd import autograd_function
 
 
 class Fork:
@@ -30,24 +29,11 @@ class Fork:
             return tensor
         self._twin = None
         # An input's gradient is whole either way, and a compiled graph shows none of its own.
-        return twin if self._is_input or torch.compiler.is_compiling() else _choose_path(tensor, twin, self)
+        return twin if self._is_input or torch.compiler.is_compiling() else fused.alias_or_tensor(tensor, twin, self)
 
     def expose(self) -> None:
         """Other code now holds the tensor. It may write to it, or ask for its gradient, which must then be whole."""
         self._twin, self.is_exposed = None, True
-
-
-def _forward(ctx: Any, tensor: Tensor, twin: Tensor, fork: Fork) -> Tensor:
-    ctx.fork = fork
-    return twin.detach()
-
-
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    return (dy, None, None) if ctx.fork.is_exposed else (None, dy, None)
-
-
-# The tensor may be exposed after its twin was used, so only backward can choose.
-_choose_path = autograd_function("EavesFork", _forward, _backward)
 
 
 class Parts:

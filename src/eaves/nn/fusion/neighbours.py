@@ -9,15 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from eaves.nn.inputs import is_ordinary
-from eaves.ops.batch_norm import planner
-from eaves.ops.batch_norm.planner import Operands
-from eaves.ops.batch_norm.pytorch import autograd as batch_norm
-from eaves.ops.common.activations import IDENTITY, Activation
-from eaves.ops.pool.problem import LARGEST_WINDOW, Options
-from eaves.ops.pool.pytorch import operators as pooling
+from eaves.ops import fused
+from eaves.ops.common.activations import Activation
 from eaves.runtime.pytorch.routing import DECOMPOSITION, is_recording, route
 
 DEVICE_TYPE = "cuda"
@@ -40,43 +35,22 @@ def max_pool2d(x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     return _pool(x, max_window(x, *args, **kwargs))
 
 
-# These three have the parameters of PyTorch's pools.
+def max_window(x: Any, *args: Any, **kwargs: Any) -> fused.Window | None:
+    return fused.max_window(x, *args, **kwargs) if is_large(x) and _is_channels_last(x) else None
 
 
-def max_window(
-    x: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Options | None:
-    is_usual = _pair(dilation) == (1, 1) and not return_indices
-    return _window(x, kernel_size, stride, padding, ceil_mode, True, False) if is_usual else None
-
-
-def avg_pool2d(
-    x: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor | None:
-    is_usual = divisor_override is None
-    return _pool(x, _window(x, kernel_size, stride, padding, ceil_mode, False, count_include_pad)) if is_usual else None
+def avg_pool2d(x: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _pool(x, fused.avg_window(x, *args, **kwargs)) if is_large(x) and _is_channels_last(x) else None
 
 
 def adaptive_avg_pool2d(x: Any, output_size: Any) -> Tensor | None:
-    return _PlaneMeans.apply(x, None) if _has_large_gradient(x) and _pair(output_size) == (1, 1) else None
+    return fused.plane_means(x, None) if _has_large_gradient(x) and _pair(output_size) == (1, 1) else None
 
 
 def mean(x: Any, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Tensor | None:
     """`Tensor.mean`."""
     is_over_planes = isinstance(dim, (tuple, list)) and tuple(dim) in _PLANES and not (others or named)
-    return _PlaneMeans.apply(x, bool(keepdim)) if is_over_planes and _has_large_gradient(x) else None
+    return fused.plane_means(x, bool(keepdim)) if is_over_planes and _has_large_gradient(x) else None
 
 
 def gate(x: Tensor, factors: Tensor) -> Tensor | None:
@@ -84,7 +58,7 @@ def gate(x: Tensor, factors: Tensor) -> Tensor | None:
     if not (is_large(x, 1 if x.requires_grad else 4) and _is_channels_last(x)):
         return None
     fits = factors.shape == (*x.shape[:2], 1, 1) and factors.dtype == x.dtype and factors.device == x.device
-    return _affine(x, (0, 1), factors.flatten(1), None) if fits and is_ordinary(factors) else None
+    return fused.gate(x, factors) if fits and is_ordinary(factors) else None
 
 
 def defers_bias(module: Any, x: Tensor, weight: Tensor, bias: Tensor) -> bool:
@@ -99,7 +73,7 @@ def defers_bias(module: Any, x: Tensor, weight: Tensor, bias: Tensor) -> bool:
 
 
 def add_bias(module: Any, x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-    return _affine(x, (1,), None, module.bias, residual, activation)
+    return fused.add_bias(x, module.bias, residual, activation)
 
 
 class WithoutEffect(torch.autograd.Function):
@@ -116,30 +90,8 @@ class WithoutEffect(torch.autograd.Function):
         return dy, dy.new_zeros(shape, dtype=dtype)
 
 
-def _affine(
-    x: Tensor, axes: tuple[int, ...], weight: Any, bias: Any, residual: Any = None, activation: Activation = IDENTITY
-) -> Tensor:
-    """A batch norm whose statistics change nothing."""
-    shape = [x.shape[axis] for axis in axes]
-    operands = Operands(x, None, residual, None, weight, bias, x.new_zeros(shape), x.new_zeros(shape), eps=1.0)
-    return batch_norm.forward_of_module(tuple(operands), planner.Options(axes, activation, False))
-
-
-def _pool(x: Any, window: Options | None) -> Tensor | None:
-    return None if window is None else pooling.pool(x, window)
-
-
-def _window(x: Any, size: Any, stride: Any, padding: Any, *flags: bool) -> Options | None:
-    if not (is_large(x) and _is_channels_last(x)):
-        return None
-    size, stride, padding = _pair(size), _pair(stride or size), _pair(padding)
-    if size is None or stride is None or padding is None or math.prod(size) > LARGEST_WINDOW:
-        return None
-    for length, window, step, margin in zip(x.shape[2:], size, stride, padding, strict=True):
-        if not (0 < step <= window <= length + 2 * margin < 1 << 30 and 0 <= 2 * margin <= window):
-            return None
-    ceil_mode, is_max, counts_padding = [bool(flag) for flag in flags]
-    return Options(size, stride, padding, ceil_mode, is_max, counts_padding)
+def _pool(x: Any, window: fused.Window | None) -> Tensor | None:
+    return None if window is None else fused.pool(x, window)
 
 
 def _pair(value: Any) -> Any:
@@ -154,20 +106,3 @@ def _is_channels_last(x: Tensor) -> bool:
 
 def _has_large_gradient(x: Any) -> bool:
     return is_large(x) and _is_channels_last(x) and is_recording((x,))
-
-
-class _PlaneMeans(torch.autograd.Function):
-    """PyTorch's gradient is a whole contiguous tensor, which is slow to add to a channels-last one. Ours is a view."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keepdim: bool | None) -> Tensor:
-        """Without a `keepdim` this is the pool, whose result has strides of its own."""
-        ctx.shape = x.shape
-        return functional.adaptive_avg_pool2d(x, 1) if keepdim is None else x.mean((2, 3), keepdim)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        batch, channels, height, width = ctx.shape
-        dx = (dy / (height * width)).reshape(batch, channels, 1, 1).expand(ctx.shape)
-        # In a half type, the compiler makes a sum with the view contiguous. It fuses this copy into that sum.
-        return dx.contiguous(memory_format=torch.channels_last) if torch.compiler.is_compiling() else dx, None

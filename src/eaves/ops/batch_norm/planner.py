@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from eaves.ops.batch_norm.problem import COUNT, STATISTICS, Backward, Forward, Layout, Partials, Problem, time_axis
+from eaves.ops.common import sequences
 from eaves.ops.common.activations import IDENTITY, Activation, Keeps
-from eaves.ops.common.norm import Form, Wanted, new_gradient
-from eaves.runtime import checks, sequences
+from eaves.ops.common.norm import ShapeAndType, Wanted, new_gradient
+from eaves.runtime import checks
 from eaves.runtime.copy import copy, fill, gapless
 from eaves.runtime.dtypes import int8, int64, uint8
 from eaves.runtime.plan import Plan
@@ -42,7 +43,7 @@ class BackwardArrays(NamedTuple):
     lengths: Any
     dy_addend: Any = None
     dx_addend: Any = None
-    """Only a GPU takes one of these two, and only where dx depends on the batch's sums. See pytorch/fork.py."""
+    """The gradient of an alias of y or of x. Only a GPU takes one, and only where dx depends on the batch's sums."""
 
 
 class Options(NamedTuple):
@@ -56,12 +57,11 @@ class Options(NamedTuple):
     """Whether 1 / `batches_tracked`, once this batch is counted, takes the place of the momentum."""
 
 
-class Context(NamedTuple):
+class BackwardOptions(NamedTuple):
     """What backward must know of forward's call."""
 
-    shape: Shape
     strides: Shape
-    """Any that have the memory order of x in forward, which decides the order of the mask's bits."""
+    """Strides with the memory order that x had in forward, which decides the order of the mask's bits."""
     axes: tuple[int, ...]
     activation: Activation
     uses_batch: bool
@@ -79,7 +79,7 @@ def keeps_addends(activation: Activation) -> bool:
 
 
 def gradient_strides(given: Shape, in_forward: Shape) -> Shape:
-    """Those whose memory order dx has. A broadcast dy may stand in for x, and has no order to pass on."""
+    """Strides with the memory order that dx gets. A broadcast dy may stand in for x, and has no order of its own."""
     return in_forward if any(stride == 0 for stride in given) else given
 
 
@@ -97,19 +97,18 @@ def refuse_single_value(shape: Shape, size: int, channels: int) -> None:
 
 
 def _forward(
-    plan: Plan,
-    operands: Operands,
-    messages: View | None,
-    /,
-    options: Options,
-    saves: bool,
-    second_saved: View | None = None,
+    plan: Plan, operands: Operands, messages: View | None, /, options: Options, saves: bool
 ) -> tuple[View | None, ...]:
     """Returns y and, with `saves`, the statistics and the activation's mask. `messages` stand in for a pass over x."""
+    return _normalize(plan, operands, messages, None, options, saves)
+
+
+def _normalize(
+    plan: Plan, operands: Operands, messages: View | None, second_saved: View | None, options: Options, saves: bool
+) -> tuple[View | None, ...]:
     x, out, residual, lengths, weight, bias, running_mean, running_var, batches_tracked, momentum, eps = operands
     axes, activation, training, is_cumulative = options
     layout = _layout(plan, x, x.strides, axes, lengths)
-    lengths = sequences.for_kernels(plan, "lengths", lengths)
     for name, view in (("residual", residual), ("out", out)):
         checks.shape(name, view, x.shape)
         checks.dtype(name, view, x.dtype)
@@ -124,6 +123,11 @@ def _forward(
     uses_batch = training or running_mean is None
     has_mask = saves and keeps_mask(activation, residual is not None, uses_batch=uses_batch)
     mask = plan.empty((ceil_div(x.size, 8),), uint8) if has_mask else None
+    if plan.is_outline:
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            layout.check(name, getattr(operands, name))
+        return y, saved, mask
+    lengths = sequences.for_kernels(plan, "lengths", lengths)
     step = Forward(
         layout.parameter("weight", weight),
         layout.parameter("bias", bias),
@@ -132,7 +136,7 @@ def _forward(
         uses_batch,
         saved,
         batches_tracked,
-        None if is_cumulative else momentum,
+        None if is_cumulative and batches_tracked else momentum,
         eps,
         second_saved,
     )
@@ -145,10 +149,12 @@ def _forward(
     return y, saved, mask
 
 
-SCALARS = ["momentum", "eps"]
+SCALARS = ("momentum", "eps")
+TRACKED = ("running_mean", "running_var", "batches_tracked")
 _planned = partial(planned, in_place=[("out", "x"), ("out", "residual")], scalars=SCALARS)
-_TRACKED = ["running_mean", "running_var", "batches_tracked"]
-_training = _planned(writes=["out", *_TRACKED], integers=["lengths", "batches_tracked"])(_forward)
+# PyTorch's batch norm saves the running statistics for backward, and counts on no later call bumping their version.
+_tracking = _planned(writes=["out", *TRACKED], integers=["lengths", "batches_tracked"], unversioned=TRACKED)
+_training = _tracking(_forward)
 _inference = _planned(writes=["out"], integers=["lengths"])(_forward)
 _quantized = _planned(writes=["out"], integers=["lengths", "x", "out", "residual"])(_forward)
 
@@ -159,7 +165,7 @@ def forward(training: bool, is_quantized: bool = False) -> Planned:
 
 
 @planned(integers=["lengths"], scalars=SCALARS)
-def adopt(plan: Plan, operands: Operands, /, options: Options, uses_batch: bool) -> tuple[View | None, ...]:
+def from_moments(plan: Plan, operands: Operands, /, options: Options, uses_batch: bool) -> tuple[View | None, ...]:
     """The statistics and the mask that forward would have saved, had it found these moments itself."""
     x, lengths = operands.x, operands.lengths
     layout = _layout(plan, x, x.strides, options.axes, lengths)
@@ -173,6 +179,8 @@ def adopt(plan: Plan, operands: Operands, /, options: Options, uses_batch: bool)
     plain = options if needs_mask else options._replace(activation=IDENTITY)
     _, statistics, mask = _forward(plan, operands, None, plain, True)
     assert statistics is not None
+    if plan.is_outline:
+        return statistics, mask
     if uses_batch and lengths is None:
         fill(plan, statistics.select(0, COUNT), x.size // max(layout.channels, 1))
     elif uses_batch:
@@ -196,9 +204,12 @@ def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View
     return message
 
 
-@_planned(writes=["out", *_TRACKED], integers=["batches_tracked"])
+@_tracking
 def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
     """Training's statistics, and its update of the running ones, without y. The batch must be the first axis."""
+    if plan.is_outline:
+        return _forward(plan, operands, None, options, True)[1]
+    refuse_single_value(operands.x.shape, operands.x.size, operands.x.shape[1])
     message = summarise.planner(plan, operands.x, None, options.axes)
     assert isinstance(message, View)
     no_samples = operands._replace(x=operands.x.narrow(0, 0, 0))
@@ -206,14 +217,16 @@ def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
     return statistics
 
 
-@_planned(writes=["out", *_TRACKED], integers=["batches_tracked"])
-def paired_forward(plan: Plan, operands: Operands, second_saved: View, /, options: Options) -> tuple[View | None, ...]:
+@_tracking
+def paired_forward(
+    plan: Plan, operands: Operands, second_statistics: View, /, options: Options
+) -> tuple[View | None, ...]:
     """Training on a GPU, where the residual is the input of a second norm with the statistics that `measure` gave."""
-    return _forward(plan, operands, None, options, True, second_saved)
+    return _normalize(plan, operands, None, second_statistics, options, True)
 
 
 class PairedArrays(NamedTuple):
-    """The arrays of `paired_backward`. Both inputs lie alike."""
+    """The arrays of `paired_backward`. The two inputs have the same strides."""
 
     x: Any
     second_x: Any
@@ -225,45 +238,56 @@ class PairedArrays(NamedTuple):
 
 
 @planned(integers=["mask"])
-def paired_backward(plan: Plan, arrays: PairedArrays, /, context: Context, parameter: Form) -> tuple[View | None, ...]:
-    """On a GPU, dx, dweight and dbias of the first norm and then of the second. All parameters have one form."""
-    layout = _layout(plan, arrays.x, context.strides, context.axes, None)
+def paired_backward(
+    plan: Plan, arrays: PairedArrays, /, options: BackwardOptions, parameter: ShapeAndType
+) -> tuple[View | None, ...]:
+    """On a GPU, dx, dweight and dbias of the first norm and then of the second. `parameter` describes all four."""
+    layout = _layout(plan, arrays.x, options.strides, options.axes, None)
     dx, second_dx = plan.empty_like(arrays.x), plan.empty_like(arrays.x)
     new = partial(new_gradient, plan, parameter, layout.channels)
     first, second = (Backward(saved, new(), new(), True) for saved in (arrays.statistics, arrays.second_statistics))
+    results = dx, first.dweight, first.dbias, second_dx, second.dweight, second.dbias
+    if plan.is_outline:
+        return results
     tensors = {name: layout.read(getattr(arrays, name)) for name in ("x", "second_x", "dy", "dy_addend")}
     tensors |= {"dx": layout.write(dx), "second_dx": layout.write(second_dx)}
     plan.back_end(__package__).paired_backward(
-        plan, Problem(tensors, None, context.activation, arrays.mask), first, second
+        plan, Problem(tensors, None, options.activation, arrays.mask), first, second
     )
     layout.finish()
-    return dx, first.dweight, first.dbias, second_dx, second.dweight, second.dbias
+    return results
 
 
 @planned(integers=["lengths", "mask"])
 def backward(
-    plan: Plan, arrays: BackwardArrays, messages: View | None, /, context: Context, wanted: Wanted, summarises: bool
+    plan: Plan,
+    arrays: BackwardArrays,
+    messages: View | None,
+    /,
+    options: BackwardOptions,
+    wanted: Wanted,
+    summarises: bool,
 ) -> tuple[View | None, ...]:
     """Returns dx, dweight, dbias, dresidual and, if it `summarises`, this rank's message for a second call."""
     x, dy, saved, mask, residual, lengths, dy_addend, dx_addend = arrays
-    shape, strides, axes, activation, uses_batch = context
-    checks.shape("x", x, shape)
+    shape, (strides, axes, activation, uses_batch) = x.shape, options
     checks.shape("dy", dy, shape)
     layout = _layout(plan, x, strides, axes, lengths)
-    lengths = sequences.for_kernels(plan, "lengths", lengths)
     if saved.dtype != plan.real:
         raise TypeError(f"x must have the dtype that it had in forward, not {x.dtype}")
     read = {"residual": residual, "dy_addend": dy_addend, "dx_addend": dx_addend}
     for name, view in read.items():
         checks.shape(name, view, shape)
         checks.dtype(name, view, x.dtype)
-    wants_x, weight_form, bias_form, wants_residual = wanted
     like = x.with_axes(shape, gradient_strides(x.strides, strides))
-    dx, dresidual = (plan.empty_like(like) if wants else None for wants in (wants_x, wants_residual))
-    dweight, dbias = (new_gradient(plan, form, layout.channels) for form in (weight_form, bias_form))
+    dx, dresidual = (plan.empty_like(like) if wants else None for wants in (wanted.x, wanted.residual))
+    dweight, dbias = (new_gradient(plan, each, layout.channels) for each in (wanted.weight, wanted.bias))
     message = plan.empty((1, 2, layout.channels), plan.real) if summarises else None
     results = dx, dweight, dbias, dresidual, message
 
+    if plan.is_outline:
+        return results
+    lengths = sequences.for_kernels(plan, "lengths", lengths)
     if x.size == 0:
         for sums in filter(None, (dweight, dbias, message)):
             fill(plan, sums, 0.0)
@@ -272,7 +296,7 @@ def backward(
         tensors |= {name: layout.write(view) for name, view in (("dx", dx), ("dresidual", dresidual)) if view}
         problem = Problem(tensors, lengths, activation, mask and gapless(plan, mask))
         flat_dweight, flat_dbias = (view and view.reshape((layout.channels,)) for view in (dweight, dbias))
-        step = Backward(gapless(plan, saved), flat_dweight, flat_dbias, is_coupled=uses_batch and wants_x)
+        step = Backward(gapless(plan, saved), flat_dweight, flat_dbias, is_coupled=uses_batch and wanted.x)
         partials = messages and Partials(messages.reshape((messages.shape[0], 2, layout.channels)))
         plan.back_end(__package__).backward(plan, problem, step, partials, message and Partials(message))
         layout.finish()

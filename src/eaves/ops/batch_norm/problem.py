@@ -176,7 +176,7 @@ class Backward:
 
 
 def channel_axes(axes: Sequence[int], ndim: int, is_padded: bool) -> tuple[int, ...]:
-    """Counted from the front, and rising."""
+    """The channel axes, counted from the front and in rising order."""
     if ndim < 2:
         raise ValueError(f"x must have at least 2 dimensions, not {ndim}")
     if not axes:
@@ -244,18 +244,22 @@ class Layout:
         return self._canonical(view) or self._contiguous(copy_of(self.plan, view, self._order))
 
     def write(self, view: View) -> View:
-        """Call `finish` once it has been written."""
+        """The view in canonical form, which may be a copy that `finish` then writes back."""
         direct = self._canonical(view)
         if direct is not None:
             return direct
         self._staged.append((view, self.plan.empty(view.shape, view.dtype, self._order)))
         return self._contiguous(self._staged[-1][1])
 
+    def check(self, name: str, parameter: View | None) -> None:
+        if parameter is not None:
+            check_parameter(name, parameter.shape, self.parameter_shape)
+
     def parameter(self, name: str, view: View | None, *, is_written: bool = False) -> View | None:
-        """Flat and gapless."""
+        """The parameter as a flat and gapless view."""
         if view is None:
             return None
-        check_parameter(name, view.shape, self.parameter_shape)
+        self.check(name, view)
         flat = gapless(self.plan, view)
         if is_written and flat is not view:
             self._staged.append((view, flat))

@@ -56,6 +56,13 @@ class Activation:
     slope: float = 0.0
     """The parameter of an activation that has one. Kernels get it as an argument, so a new value compiles nothing."""
 
+    # PyTorch's operators and `saved` carry an activation as these two values, as they would a named tuple's fields.
+    _fields = ("name", "slope")
+
+    @staticmethod
+    def _make(values: Any) -> "Activation":
+        return restore(*values)
+
     @property
     def generic(self) -> "Activation":
         """The record with its default slope: a CPU kernel's compile-time constant."""
@@ -296,6 +303,6 @@ def lookup(argument: Any) -> Activation:
 
 
 def restore(name: str | None, slope: float) -> Activation:
-    """The record with this `name` and `slope`. Pickles and PyTorch's operators carry an activation as those two."""
+    """The record with this `name` and `slope`."""
     activation = lookup(name)
     return activation if slope == activation.slope else replace(activation, slope=slope)

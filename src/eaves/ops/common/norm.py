@@ -1,17 +1,17 @@
-"""What batch and group norm share on the host: their parameters, and what forward hands to backward."""
+"""What batch and group norm share on the host: their parameters, and their gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from eaves.runtime import checks
 from eaves.runtime.arrays import as_array, is_tensor, kinds
-from eaves.runtime.copy import copy_of
 from eaves.runtime.dtypes import DType, float64, native
 from eaves.runtime.plan import Plan
-from eaves.runtime.program import planned
-from eaves.runtime.view import Shape, View
+from eaves.runtime.saved import Saved
+from eaves.runtime.signature import Call, Sizes, replaced
+from eaves.runtime.view import View
 
 
 class Phase(IntEnum):
@@ -31,10 +31,10 @@ class Gradients(NamedTuple):
     dresidual: Any
 
 
-class Form(NamedTuple):
-    """The shape and type of a parameter, and so of its gradient. `Form()` is flat, and has the compute type."""
+class ShapeAndType(NamedTuple):
+    """The shape and type of a parameter, and so of its gradient. `ShapeAndType()` is flat, and has the compute type."""
 
-    shape: Shape | None = None
+    shape: Sizes | None = None
     dtype: DType | None = None
 
 
@@ -42,8 +42,8 @@ class Wanted(NamedTuple):
     """The inputs whose gradients backward makes."""
 
     x: bool
-    weight: Form | None
-    bias: Form | None
+    weight: ShapeAndType | None
+    bias: ShapeAndType | None
     residual: bool
 
     def narrowed(self, wrt: Any) -> "Wanted":
@@ -51,32 +51,34 @@ class Wanted(NamedTuple):
         if wrt is None:
             return self
         names = checks.subset("wrt", wrt, self._fields)
-        weight = (self.weight or Form()) if "weight" in names else None
-        bias = (self.bias or Form()) if "bias" in names else None
+        weight = (self.weight or ShapeAndType()) if "weight" in names else None
+        bias = (self.bias or ShapeAndType()) if "bias" in names else None
         return Wanted("x" in names, weight, bias, "residual" in names)
 
 
-class HoldsResidual:
-    """A `saved` whose residual may be the caller's own tensor. Then it has that tensor's version in forward."""
+def gradients(saved: Saved, dy: Any, x: Any, wrt: Any) -> Gradients:
+    """The backward function of a norm, whose backward operation has the option `wanted`."""
+    checks.given("dy", dy)
+    # Autograd passes dy on as the gradient of a residual where it can, but this function always makes one.
+    had = replaced(saved._call().wanted, residual="residual" in saved._given)
+    dx, dweight, dbias, dresidual, *_ = saved._backward(x, dy=dy, wanted=had.narrowed(wrt))
+    return Gradients(dx, dweight, dbias, dresidual)
 
-    _residual: Any
-    _residual_version: int | None
 
-    def _check_residual(self) -> None:
-        if self._residual_version is None:
-            return
-        from eaves.runtime.pytorch.private import storage
+def wanted_of(call: Call, names: Collection[str]) -> Wanted:
+    """For a forward call of which these operands want a gradient."""
+    weight = shape_and_type("weight", call.weight, call.x) if "weight" in names else None
+    bias = shape_and_type("bias", call.bias, call.x) if "bias" in names else None
+    return Wanted("x" in names, weight, bias, "residual" in names)
 
-        if storage.version_of(self._residual) not in (None, self._residual_version):
-            raise ValueError("residual has been changed in place since forward, but backward needs its old values")
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._check_residual()
-        return vars(self) | {"_residual_version": None}  # A loaded tensor counts its versions anew.
+def as_number(value: Any) -> Any:
+    """PyTorch takes a 0-d tensor for a number, and reads it on the host."""
+    return value.item() if is_tensor(value) and value.ndim == 0 else value
 
 
 def checked_eps(eps: Any) -> float:
-    checked = checks.finite("eps", eps)
+    checked = checks.finite("eps", eps if type(eps) is float else as_number(eps))
     if checked < 0:
         raise ValueError(f"eps must be 0 or more, not {checked}")
     return checked
@@ -89,22 +91,20 @@ def check_parameter(name: str, shape: Sequence[int], expected: Sequence[int]) ->
         raise ValueError(f"{name} must have shape {flat}{also}, one number for each channel, not {tuple(shape)}")
 
 
-def form_of(name: str, parameter: Any) -> Form | None:
+def shape_and_type(name: str, array: Any, x: Any) -> ShapeAndType:
+    """The type is PyTorch's if x is a tensor, and else NumPy's."""
+    if is_tensor(x):
+        return ShapeAndType(tuple(array.shape), array.dtype)
+    array = as_array(name, array)
+    described = kinds[type(array)].describe(name, array) if is_tensor(array) else array
+    return ShapeAndType(described.shape, native(described.dtype)[0])
+
+
+def new_gradient(plan: Plan, parameter: ShapeAndType | None, channels: int) -> View | None:
     if parameter is None:
         return None
-    array = as_array(name, parameter)
-    described = kinds[type(array)].describe(name, array) if is_tensor(array) else array
-    return Form(described.shape, native(described.dtype)[0])
-
-
-def new_gradient(plan: Plan, form: Form | None, channels: int) -> View | None:
-    if form is None:
-        return None
-    if form.shape is None or form.dtype is None:
+    if parameter.shape is None or parameter.dtype is None:
         return plan.empty((channels,), plan.real)
-    return plan.empty(tuple(form.shape), plan.real if form.dtype == float64 and not plan.target.fp64 else form.dtype)
-
-
-@planned(integers=["array"])
-def snapshot(plan: Plan, array: View, /) -> View:
-    return copy_of(plan, array)
+    return plan.empty(
+        tuple(parameter.shape), plan.real if parameter.dtype == float64 and not plan.target.fp64 else parameter.dtype
+    )

@@ -34,7 +34,7 @@ class BackwardArrays(NamedTuple):
     residual: Any
     eps: Any
     dx_addend: Any = None
-    """Only a GPU takes one. See pytorch/fork.py."""
+    """The gradient of an alias of x, which is added to dx. Only a GPU has kernels that take one."""
 
 
 class Options(NamedTuple):
@@ -70,6 +70,8 @@ def forward(
     plan.compute_in(x.dtype, dtype)
     y, channels = out or plan.empty_like(x, dtype), x.shape[axis]
     saved = plan.empty((Statistics.size(x.shape[0], options.groups, channels),), plan.real) if saves else None
+    if plan.is_outline:
+        return y, saved
     if x.size:
         layout = Layout(plan, x, axis)
         problem = _problem(layout, options, eps, {"x": x, "residual": residual}, {"out": y})
@@ -98,9 +100,11 @@ def backward(
     if saved.dtype != plan.real:
         raise TypeError(f"x must have the dtype that it had in forward, not {x.dtype}")
     dx, dresidual = plan.empty_like(x) if wanted.x else None, plan.empty_like(x, dtype) if wanted.residual else None
-    dweight, dbias = (new_gradient(plan, form, channels) for form in (wanted.weight, wanted.bias))
+    dweight, dbias = (new_gradient(plan, each, channels) for each in (wanted.weight, wanted.bias))
     results = dx, dweight, dbias, dresidual
 
+    if plan.is_outline:
+        return results
     if x.size == 0:
         for sums in filter(None, (dweight, dbias)):
             fill(plan, sums, 0.0)

@@ -72,8 +72,11 @@ def checked_target(target: Any, options: Options, classes: float) -> Any:
 def forward(plan: Plan, arrays: Arrays, /, options: Options, saves: bool, keeps: bool) -> tuple[View | None, ...]:
     """Returns y, the entropy, with `saves` the statistics, and with `keeps` copies of the target and the weight."""
     x, target, weight = arrays
+    _check(plan, arrays, options)
+    results = _results(plan, arrays, options, saves)
+    if plan.is_outline:
+        return *results, *(plan.empty_like(view) if view and keeps else None for view in (target, weight))
     problem = _problem(plan, arrays, options)
-    results = _results(plan, problem, target, saves)
     if x.size:
         plan.back_end(__package__).forward(plan, problem, results)
     else:
@@ -94,7 +97,7 @@ def backward(plan: Plan, arrays: BackwardArrays, out: View | None, /, options: O
     if statistics.dtype != plan.real:
         raise TypeError(f"x must have the dtype that it had in forward, not {x.dtype}")
     out = out or plan.empty_like(x)
-    if x.size == 0:
+    if plan.is_outline or x.size == 0:
         return out
     if dy is None:
         dy = plan.empty((), plan.real)
@@ -120,17 +123,21 @@ def finish_shards(plan: Plan, arrays: Arrays, partials: View, /, options: Option
     x, target, weight = arrays
     # x is not read. Without its strides, every rank sums the rows in the same order.
     problem = _problem(plan, Arrays(x.with_axes(x.shape, [0] * x.ndim), gapless(plan, target), weight), options)
-    results = _results(plan, problem, target, saves=True)
+    results = _results(plan, arrays, options, saves=True)
     _finish(plan, problem, partials, results)
     return tuple(results)
 
 
+def _check(plan: Plan, arrays: Arrays, options: Options) -> None:
+    check_shapes(arrays, options)
+    if arrays.target.dtype not in INTEGERS:
+        raise TypeError(f"{options.target_name()} must hold integers, not {arrays.target.dtype}")
+    plan.compute_in(arrays.x.dtype)
+
+
 def _problem(plan: Plan, arrays: Arrays, options: Options, **gradients: View | None) -> Problem:
     x, target, weight = arrays
-    check_shapes(arrays, options)
-    if target.dtype not in INTEGERS:
-        raise TypeError(f"{options.target_name()} must hold integers, not {target.dtype}")
-    plan.compute_in(x.dtype)
+    _check(plan, arrays, options)
     weight = weight and gapless(plan, weight)
     problem = Problem.of(x, target, weight, options, **gradients)
     if problem.target.ndim <= MOST_DIMS:
@@ -140,12 +147,12 @@ def _problem(plan: Plan, arrays: Arrays, options: Options, **gradients: View | N
     return Problem.of(gapless(plan, x), gapless(plan, target), weight, options, **gradients)
 
 
-def _results(plan: Plan, problem: Problem, target: View, saves: bool) -> Results:
-    options = problem.options
+def _results(plan: Plan, arrays: Arrays, options: Options, saves: bool) -> Results:
+    target = arrays.target
     return Results(
-        y=plan.empty(() if problem.formula.reduces else target.shape, plan.real),
+        y=plan.empty(target.shape if options.reduction == "none" else (), plan.real),
         entropy=plan.empty(target.shape, plan.real) if options.returns_entropy else None,
-        statistics=plan.empty((options.statistics_size(problem.rows, problem.formula.weighted),), plan.real)
+        statistics=plan.empty((options.statistics_size(target.size, bool(arrays.weight)),), plan.real)
         if saves
         else None,
     )

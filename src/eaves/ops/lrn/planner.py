@@ -21,12 +21,12 @@ from eaves.runtime.view import View, memory_order, merge_axes
 @planned(writes=["out"])
 def forward(
     plan: Plan, x: View, out: View | None, /, options: Options, dtype: DType | None, return_scale: bool
-) -> View | tuple[View, View]:
+) -> tuple[View, View | None]:
     checks.shape("out", out, x.shape)
     out = out or plan.empty_like(x, dtype)
     scale = plan.empty_like(x, compute_type(x.dtype)) if return_scale else None
     _solve(plan, Problem(x, None, out, scale, *interpret(options, x.ndim)))
-    return out if scale is None else (out, scale)
+    return out, scale
 
 
 @planned(writes=["out"])
@@ -52,7 +52,7 @@ def canonical(problem: Problem) -> Problem:
 
 
 def _solve(plan: Plan, problem: Problem) -> None:
-    if problem.out.size == 0:
+    if plan.is_outline or problem.out.size == 0:
         return
     plan.compute_in(*(view.dtype for view in problem.views))
     merged = canonical(problem)

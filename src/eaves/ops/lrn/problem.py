@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eaves.runtime import checks
 from eaves.runtime.view import View
@@ -78,9 +78,8 @@ class Formula:
         return {"weight": self.weight, "k": self.k, **parts}
 
 
-def interpret(fields: Sequence[Any], ndim: int) -> tuple[Window, Formula]:
-    """What the fields of `Options` mean for an array with `ndim` dimensions. Operators pass them as a bare tuple."""
-    options = Options._make(fields)
+def interpret(options: Options, ndim: int) -> tuple[Window, Formula]:
+    """What the options mean for an array with `ndim` dimensions."""
     if ndim == 0:
         raise ValueError("x must have at least one dimension, not be a scalar")
     axes = checks.axes("channel_axis", (options.channel_axis,), ndim)

@@ -6,7 +6,8 @@ from eaves.runtime.copy import copy_of, gapless
 from eaves.runtime.dtypes import uint8
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
-from eaves.runtime.view import Shape, View
+from eaves.runtime.signature import Sizes
+from eaves.runtime.view import View
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -18,6 +19,8 @@ def forward(plan: Plan, x: View, factors: View | None, /, options: Options, save
     shape = options.pooled_shape(x.shape)
     y = plan.empty(shape, x.dtype, CHANNELS_LAST)
     places = plan.empty(shape, uint8, CHANNELS_LAST) if saves and options.is_max else None
+    if plan.is_outline:
+        return y, places
     plan.back_end(__package__).forward(
         plan, options, _pixels(plan, x), _pixels(plan, y), places, factors and gapless(plan, factors)
     )
@@ -26,12 +29,14 @@ def forward(plan: Plan, x: View, factors: View | None, /, options: Options, save
 
 @planned(integers=["places"])
 def backward(
-    plan: Plan, dy: View, places: View | None, x: View | None, line: View | None, /, options: Options, shape: Shape
+    plan: Plan, dy: View, places: View | None, x: View | None, line: View | None, /, options: Options, shape: Sizes
 ) -> View:
     """`line` is None, or a gapless and aligned (3, channels) of reals for `x`: see pool.cl."""
     checks.shape("dy", dy, options.pooled_shape(shape))
     plan.compute_in(dy.dtype)
     dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
+    if plan.is_outline:
+        return dx
     plan.back_end(__package__).backward(
         plan,
         options,

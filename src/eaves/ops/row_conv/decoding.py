@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from eaves.ops.common import activations
+from eaves.ops.common import activations, sequences
 from eaves.ops.row_conv.problem import Update
-from eaves.runtime import checks, sequences
+from eaves.runtime import checks
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
 from eaves.runtime.view import View
@@ -52,8 +52,10 @@ def check_shapes(arrays: Arrays) -> None:
 @planned(writes=["conv_state"], integers=INTEGERS)
 def update(plan: Plan, arrays: Arrays, /, activation: str | None, slope: float) -> View:
     check_shapes(arrays)
-    positions, slots = (sequences.for_kernels(plan, name, getattr(arrays, name)) for name in INTEGERS)
     y = plan.empty_like(arrays.x)
+    if plan.is_outline:
+        return y
+    positions, slots = (sequences.for_kernels(plan, name, getattr(arrays, name)) for name in INTEGERS)
     plan.compute_in(arrays.x.dtype, arrays.conv_state.dtype)
     problem = Update(
         x=_channels_last(arrays.x),

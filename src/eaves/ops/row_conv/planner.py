@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from eaves.ops.common import sequences
 from eaves.ops.row_conv.problem import LONGEST_SHORT_CONTEXT, Filter, Inputs, Problem, Sequences, Targets, Wanted
-from eaves.runtime import checks, sequences
+from eaves.runtime import checks
 from eaves.runtime.copy import fill
 from eaves.runtime.dtypes import DType, int32, uint8
 from eaves.runtime.plan import Plan
@@ -26,18 +27,20 @@ def forward(
     dtype: DType | None,
     accumulate: float,
     return_state: bool,
-) -> View | tuple[View, View]:
+) -> tuple[View, View | None]:
+    """Returns y and, with `return_state`, the state for the next call."""
     inputs = canonical(inputs, filter)
-    problem = _problem(plan, inputs, filter)
+    check_shapes(inputs, filter)
     checks.shape("out", out, inputs.x.shape)
+    if return_state:
+        check_causal(inputs.weight, filter.lookback)
     out = out or plan.empty_like(turned(inputs.x, filter), dtype)
-    plan.compute_in(inputs.x.dtype, out.dtype)
-    if out.size:
-        plan.back_end(__package__).forward(plan, problem, _batched(turned(out, filter), inputs), accumulate)
-    if not return_state:
-        return out
-    check_causal(inputs.weight, filter.lookback)
-    return out, _last_rows(plan, inputs, filter.depth())
+    if not plan.is_outline:
+        problem = _problem(plan, inputs, filter)
+        plan.compute_in(inputs.x.dtype, out.dtype)
+        if out.size:
+            plan.back_end(__package__).forward(plan, problem, _batched(turned(out, filter), inputs), accumulate)
+    return out, _last_rows(plan, inputs, filter.depth()) if return_state else None
 
 
 @planned(integers=_INTEGERS)
@@ -54,8 +57,9 @@ def last_rows(
 def backward(
     plan: Plan, inputs: Inputs, dy: View, outs: Targets, /, filter: Filter, wanted: Wanted, accumulate: float
 ) -> tuple[View | None, ...]:
-    problem, dy = _problem(plan, canonical(inputs, filter), filter), turned(dy, filter)
-    checks.shape("dy", dy, canonical(inputs, filter).x.shape)
+    rows, dy = canonical(inputs, filter), turned(dy, filter)
+    check_shapes(rows, filter)
+    checks.shape("dy", dy, rows.x.shape)
     results: list[View | None] = []
     for index, (out, owner, is_wanted) in enumerate(zip(outs, inputs, wanted, strict=False)):
         if owner and is_wanted:
@@ -65,8 +69,10 @@ def backward(
                 if accumulate:
                     fill(plan, out, 0.0)
         results.append(out)
+    if plan.is_outline:
+        return tuple(results)
 
-    gradients = Inputs(*results)
+    problem, gradients = _problem(plan, rows, filter), Inputs(*results)
     gradients = canonical(gradients, filter) if gradients.x else gradients
     dx, dweight, dbias, dstate, *_ = (view if view and view.size else None for view in gradients)
     plan.compute_in(inputs.x.dtype, dy.dtype, (dx or inputs.x).dtype)
@@ -74,15 +80,6 @@ def backward(
     if any(targets):
         plan.back_end(__package__).backward(plan, problem, _batched(dy, inputs), targets, accumulate)
     return tuple(results)
-
-
-def checked(inputs: Inputs) -> Inputs:
-    """Check the values of `starts` and `lengths`, if they are on the host."""
-    if inputs.starts is not None:
-        inputs = inputs._replace(starts=sequences.checked("starts", inputs.starts, inputs.x.shape[-2]))
-    if inputs.lengths is not None:
-        inputs = inputs._replace(lengths=sequences.checked("lengths", inputs.lengths, inputs.x.shape[-2]))
-    return inputs
 
 
 def turned(rows: Any, filter: Filter) -> Any:
@@ -162,7 +159,6 @@ def check_causal(weight: Any, lookback: int) -> None:
 
 
 def _problem(plan: Plan, inputs: Inputs, filter: Filter) -> Problem:
-    check_shapes(inputs, filter)
     problem = Problem(
         _sequences(plan, inputs),
         _batched(inputs.x, inputs),
@@ -201,7 +197,7 @@ def _last_rows(plan: Plan, inputs: Inputs, depth: int) -> View:
     x = inputs.x
     kept = plan.empty((count_sequences(inputs), depth, x.shape[-1]), x.dtype)
     plan.compute_in(x.dtype)
-    if kept.size:
+    if not plan.is_outline and kept.size:
         plan.back_end(__package__).last_rows(plan, _sequences(plan, inputs), _batched(x, inputs), inputs.state, kept)
     return kept
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from eaves.ops.common import activations
 from eaves.ops.row_conv import planner
-from eaves.ops.row_conv.api import filter_of, row_conv
+from eaves.ops.row_conv.op import filter_of, row_conv
 from eaves.runtime import checks
 from eaves.runtime.arrays import as_array
 

@@ -19,17 +19,29 @@ _MOST_AXES = 4
 
 
 @planned(writes=["out"], in_place=[("out", "x")])
-def forward(plan: Plan, x: View, out: View | None, /, dtype: DType | None, options: Options) -> View:
+def forward(
+    plan: Plan, x: View, out: View | None, /, dtype: DType | None, options: Options, out_scale: float, accumulate: float
+) -> View:
     out = _result(plan, x, out, dtype)
-    _solve(plan, x, None, out, options)
+    _solve(plan, x, None, out, options, out_scale, accumulate)
     return out
 
 
 @planned(writes=["out"], in_place=[("out", "y"), ("out", "dy")])
-def backward(plan: Plan, y: View, dy: View, out: View | None, /, dtype: DType | None, options: Options) -> View:
+def backward(
+    plan: Plan,
+    y: View,
+    dy: View,
+    out: View | None,
+    /,
+    dtype: DType | None,
+    options: Options,
+    out_scale: float,
+    accumulate: float,
+) -> View:
     checks.shape("dy", dy, y.shape)
     out = _result(plan, y, out, dtype)
-    _solve(plan, y, dy, out, options)
+    _solve(plan, y, dy, out, options, out_scale, accumulate)
     return out
 
 
@@ -40,18 +52,20 @@ def _result(plan: Plan, x: View, out: View | None, dtype: DType | None) -> View:
     return out or plan.empty_like(x, dtype)
 
 
-def _solve(plan: Plan, x: View, dy: View | None, out: View, options: Options) -> None:
+def _solve(
+    plan: Plan, x: View, dy: View | None, out: View, options: Options, out_scale: float, accumulate: float
+) -> None:
     axes = options.row_axes(x.ndim)
-    if out.size == 0:
+    if plan.is_outline or out.size == 0:
         return
     plan.compute_in(x.dtype, (dy or x).dtype, out.dtype)
-    problem = Problem.of(x, dy, out, options, memory_order(out.shape, out.strides))
+    problem = Problem.of(x, dy, out, options, memory_order(out.shape, out.strides), (out_scale, accumulate))
     if max(problem.outer, problem.along) <= _MOST_AXES:
         plan.back_end(__package__).solve(plan, problem)
         return
     order = sorted(range(out.ndim), key=lambda axis: axis in axes)
-    staged = copy_of(plan, out, order) if options.accumulate else plan.empty(out.shape, out.dtype, order)
-    _solve(plan, copy_of(plan, x, order), dy and copy_of(plan, dy, order), staged, options)
+    staged = copy_of(plan, out, order) if accumulate else plan.empty(out.shape, out.dtype, order)
+    _solve(plan, copy_of(plan, x, order), dy and copy_of(plan, dy, order), staged, options, out_scale, accumulate)
     copy(plan, out, staged)
 
 

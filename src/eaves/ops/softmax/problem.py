@@ -15,18 +15,13 @@ from eaves.runtime.view import View, merge_axes
 class Options(NamedTuple):
     """The checked options of a call. They travel as one value from the public function to the problem."""
 
-    axes: Sequence[int] | None
+    axes: tuple[int, ...] | None
     """The axes that run along a row, or None for all."""
     log: bool = False
     fast: bool = False
     """Whether the row's maximum is left out of the formula."""
     zero_masked_rows: bool = False
-    out_scale: float = 1.0
-    accumulate: float = 0.0
     scale: float = 1.0
-
-    def blends(self) -> bool:
-        return self.out_scale != 1 or self.accumulate != 0
 
     def row_axes(self, ndim: int) -> tuple[int, ...]:
         """The axes, counted from the front. As in PyTorch, a scalar answers to axis 0 and -1."""
@@ -60,27 +55,43 @@ class Problem:
     out: View
     outer: int
     options: Options
+    blend: tuple[float, float]
+    """The factors `out_scale` and `accumulate`."""
 
     @staticmethod
-    def of(x: View, dy: View | None, out: View, options: Options, order: Sequence[int]) -> "Problem":
+    def of(
+        x: View,
+        dy: View | None,
+        out: View,
+        options: Options,
+        order: Sequence[int],
+        blend: tuple[float, float] = checks.NO_BLEND,
+    ) -> "Problem":
         """Merge axes wherever all the views allow. Rows, and the elements of a row, are taken in `order`."""
         axes = options.row_axes(x.ndim)
         groups = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
         (x, merged_dy, out), (outer, _) = merge_axes([x, dy or x, out], *groups)
-        return Problem(x, dy and merged_dy, out, outer, options)
+        return Problem(x, dy and merged_dy, out, outer, options, blend)
 
     @property
     def formula(self) -> Formula:
         backward, options = self.dy is not None, self.options
         subtracts_max = not (backward or options.fast)
-        return Formula(backward, options.log, subtracts_max, blends=options.blends(), scales=options.scale != 1)
+        return Formula(
+            backward, options.log, subtracts_max, blends=self.blend != checks.NO_BLEND, scales=options.scale != 1
+        )
 
     @property
     def scalars(self) -> dict[str, float]:
         """The options that kernels take at run time. A row without any mass is multiplied by `empty_scale`."""
         empty_scale = 0.0 if self.options.zero_masked_rows else math.nan
-        factors = {name: getattr(self.options, name) for name in ("scale", "out_scale", "accumulate")}
-        return {"empty_scale": empty_scale, **factors}
+        out_scale, accumulate = self.blend
+        return {
+            "empty_scale": empty_scale,
+            "scale": self.options.scale,
+            "out_scale": out_scale,
+            "accumulate": accumulate,
+        }
 
     @property
     def views(self) -> list[View]:

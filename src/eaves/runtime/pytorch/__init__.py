@@ -1,4 +1,1 @@
-"""What the layers share on PyTorch tensors. Each module here but `signature.py` imports PyTorch.
-
-A layer's `pytorch/operators.py` describes its functions to `Operator`, and its `pytorch/autograd.py` calls them.
-"""
+"""The front end for PyTorch tensors. `operator.py` builds each declared operation's forms from the other modules."""

@@ -7,12 +7,13 @@ from torch.compiler import is_dynamo_compiling
 
 from eaves.runtime.cache import build_lock, remember
 from eaves.runtime.explain import listeners
+from eaves.runtime.operation import Operation
 from eaves.runtime.pytorch.codegen import define
 from eaves.runtime.pytorch.dynamic_sizes import Family
 from eaves.runtime.pytorch.private import storage
 from eaves.runtime.pytorch.private.modes import has_dispatch_mode, has_forward_ad
 from eaves.runtime.pytorch.routing import ORDINARY
-from eaves.runtime.pytorch.signature import Run, Signature, Tensors
+from eaves.runtime.signature import Operands, Run
 
 _MOST_OF_ONE_SIZE = 16
 
@@ -20,12 +21,12 @@ _MOST_OF_ONE_SIZE = 16
 class CallCache:
     """PyTorch's guards compare the tensors natively, with the dispatch keys that autocast and transforms switch."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, operation: Operation) -> None:
         self._known: dict[Hashable, tuple[tuple[Callable[..., bool], Run], ...]] = {}
         self._families: dict[Hashable, Family] = {}
-        self._weight = signature.tensors.index("weight") if "weight" in signature.tensors else None
+        self._parameter = operation.signature.operands.index(operation.parameter) if operation.parameter else None
 
-    def find(self, tensors: Tensors, options: Hashable) -> Run | None:
+    def find(self, tensors: Operands, options: Hashable) -> Run | None:
         x = tensors[0]
         if is_dynamo_compiling() or has_dispatch_mode() or has_forward_ad() or type(x) not in ORDINARY:
             return None
@@ -36,7 +37,7 @@ class CallCache:
         # A trace keeps no launches for `explain` to show.
         return None if family is None or listeners else family.find(tensors)
 
-    def add(self, tensors: Tensors, options: Hashable, run: Run, specialize: Callable[[Tensors], Run | None]) -> None:
+    def add(self, tensors: Operands, options: Hashable, run: Run, specialize: Callable[[Operands], Run | None]) -> None:
         """Keep `run`, which `specialize` made for these tensors."""
         names = [f"tensor{position}" for position in range(len(tensors))]
         given = {name: tensor for name, tensor in zip(names, tensors, strict=True) if isinstance(tensor, Tensor)}
@@ -54,7 +55,6 @@ class CallCache:
                 family = self._families.get(family_key) or remember(self._families, family_key, Family())
                 family.add(tensors, specialize)
 
-    def _family_key(self, tensors: Tensors, options: Hashable) -> Hashable:
-        """The weight tells a network's layers apart, so that their sizes do not pass for ones that change."""
-        weight = None if self._weight is None else tensors[self._weight]
-        return options, is_grad_enabled(), weight.numel() if isinstance(weight, Tensor) else None
+    def _family_key(self, tensors: Operands, options: Hashable) -> Hashable:
+        parameter = None if self._parameter is None else tensors[self._parameter]
+        return options, is_grad_enabled(), parameter.numel() if isinstance(parameter, Tensor) else None

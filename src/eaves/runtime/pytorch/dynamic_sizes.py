@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from eaves.runtime.pytorch.private import storage
-from eaves.runtime.pytorch.signature import Run, Tensors
-from eaves.runtime.symbolic import Symbol, Trace
+from eaves.runtime.signature import Operands, Run
+from eaves.runtime.symbolic import SizeTrace, Symbol
 from eaves.runtime.view import Shape
 
 _STATIC_SIZES = 8
-"""A network has fewer than this for one size of weight, and their own fast paths cost less than a trace."""
+"""A network has fewer than this for one size of parameter, and their own fast paths cost less than a trace."""
 _FREE_TRACES, _MOST_TRACES = 16, 128
 _PLANS_PER_TRACE = 4
 """About what a trace costs. After the free ones, the others must have saved that many plans for each."""
@@ -52,14 +52,14 @@ class _Branch:
 
 
 class Family:
-    """The calls that have the same options and the same size of weight. Their traces make a decision tree."""
+    """The calls that have the same options and the same size of `parameter`. Their traces make a decision tree."""
 
     def __init__(self) -> None:
         self._layouts: dict[Hashable, list[Layout]] = {}
         self._root = _Branch(lambda *_: 0, [])  # Every call fails it, so the first trace is an exit like any other.
         self._traces = self._served = 0
 
-    def find(self, tensors: Tensors) -> Run | None:
+    def find(self, tensors: Operands) -> Run | None:
         branch = self._root.exits.get(0)
         while branch is not None:
             outcome = branch.traced(*tensors)
@@ -69,7 +69,7 @@ class Family:
             branch = branch.exits.get(outcome)
         return None
 
-    def add(self, tensors: Tensors, specialize: Callable[[Tensors], Run | None]) -> None:
+    def add(self, tensors: Operands, specialize: Callable[[Operands], Run | None]) -> None:
         """Note a call that was planned, and trace it if sizes keep changing. `specialize` makes its fast path."""
         given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
         kind = tuple((each.dtype, each.ndim) if isinstance(each, Tensor) else None for each in tensors)
@@ -79,12 +79,12 @@ class Family:
             earlier += [layout] if layout not in earlier else []
         elif self._traces < min(_FREE_TRACES + self._served // _PLANS_PER_TRACE, _MOST_TRACES):
             self._traces += 1
-            trace = Trace(names := [f"tensor{position}" for position in range(len(tensors))])
+            trace = SizeTrace(names := [f"tensor{position}" for position in range(len(tensors))])
             run = specialize(_with_symbols(trace, dict(zip(names, tensors, strict=True)), [*earlier, layout]))
             if run is not None:
                 self._insert(trace, run, tensors)
 
-    def _insert(self, trace: Trace, run: Run, tensors: Tensors) -> None:
+    def _insert(self, trace: SizeTrace, run: Run, tensors: Operands) -> None:
         branch, passed = self._root, set[str]()
         while isinstance(failed := branch.traced(*tensors), int):
             passed.update(branch.guards[:failed])
@@ -94,7 +94,7 @@ class Family:
             branch = branch.exits[failed]
 
 
-def _with_symbols(trace: Trace, operands: dict[str, Any], layouts: Sequence[Layout]) -> Tensors:
+def _with_symbols(trace: SizeTrace, operands: dict[str, Any], layouts: Sequence[Layout]) -> Operands:
     """The operands, with a symbol for each size or stride that has changed. Those that changed alike share one."""
     tensors = {name: each for name, each in operands.items() if isinstance(each, Tensor)}
     histories = iter(zip(*layouts, strict=True))

@@ -4,143 +4,128 @@ On small tensors those cost more than the launch. The first call of its kind gen
 addresses, allocates and launches, and a call cache finds that function again.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
+
 from eaves.runtime import symbolic
-from eaves.runtime.arrays.tensor import KIND, LOW_ADDRESS, cpu_threads, is_freed
+from eaves.runtime.arrays.tensor import KIND, LOW_ADDRESS, NUMPY_TYPES, cpu_threads, is_freed
 from eaves.runtime.explain import announce, listeners
+from eaves.runtime.operation import Composed, Operation
 from eaves.runtime.plan import LaunchRefused
 from eaves.runtime.program import Planned, Program
 from eaves.runtime.pytorch.call_cache import CallCache
 from eaves.runtime.pytorch.codegen import define
 from eaves.runtime.pytorch.dynamic_sizes import SymbolicTensor
-from eaves.runtime.pytorch.gradient import Gradient, Recorder
+from eaves.runtime.pytorch.gradient import Recorder
 from eaves.runtime.pytorch.private import modes, storage
 from eaves.runtime.pytorch.private.cuda import current_device, current_stream
-from eaves.runtime.pytorch.routing import KERNELS, ORDINARY, is_recording, refuse_mixed_dtensors, route
-from eaves.runtime.pytorch.signature import Call, Options, Run, Signature, Tensors
-from eaves.runtime.pytorch.tensors import floats
+from eaves.runtime.pytorch.routing import ORDINARY
+from eaves.runtime.signature import Call, Operands, Options, Run, replaced
 from eaves.runtime.view import ALIGNMENT
-
-Kernels = Callable[[Call], "partial[Any]"]
-"""From a call to `partial(planner, *its arguments)`. Any other function than a planner is run, but never cached."""
-
-Wrapper = Callable[[Run, Call], Run]
-"""From the function that runs the kernels for calls like this one, to a `symbolic.partial` that does more."""
 
 _MOST_PLACEMENTS = 256
 """The layers of one shape share a fast path, and each has its own parameters."""
 
 
 class FastPath:
-    """A function of tensors that goes straight to the kernels where it can. It may write to its arguments.
+    """Makes the functions that run an operation's kernels. `without_kernels` serves a call that `lacks_kernels`."""
 
-    Args:
-        schema: Names its arguments and results: see `Signature`. The types of its options are not looked at.
-        kernels: Gives the planner and its arguments. Results beyond the schema's are dropped.
-        fallback: Serves the calls that the kernels cannot: under tracers and transforms, on other devices, and while
-            autograd records if there is no `gradient`.
-        gradient: Says how a call is differentiated: see gradient.py.
-        as_given: The tensors that need not hold floats. The others are checked, and made from lists or NumPy arrays.
-        check_values: Adds the checks that depend on the tensors' values, and so cannot be skipped in a repeated call.
-    """
+    def __init__(self, operation: Operation, without_kernels: Callable[[Call], Any]) -> None:
+        self._operation, self._signature, self._without_kernels = operation, operation.signature, without_kernels
 
-    def __init__(
-        self,
-        schema: str,
-        *,
-        kernels: Kernels,
-        fallback: Callable[[Call], Any],
-        gradient: Gradient | None = None,
-        as_given: Collection[str] = (),
-        check_values: Wrapper = lambda run, _: run,
-    ) -> None:
-        self.signature = Signature(schema)
-        self.cache = CallCache(self.signature)
-        self._kernels, self._fallback, self._as_given = kernels, fallback, (*as_given, *self.signature.scalars)
-        self._check_values = check_values
-        self._recorder = None if gradient is None else Recorder(self.signature, gradient)
-
-    def call(self, tensors: Tensors, options: Options) -> Any:
-        """Returns one tensor or a tuple, as the schema has it. Options that compare equal must mean the same."""
-        run = self.cache.find(tensors, options)
-        if run is not None:
-            return run(*tensors)
-
-        named = zip(self.signature.operands, tensors, strict=True)
-        tensors = tuple([each if name in self._as_given else floats(name, each, tensors[0]) for name, each in named])
-        records = is_recording(tensors)
-        if route(*tensors) != KERNELS or (records and self._recorder is None):
-            refuse_mixed_dtensors(self.signature.operands, tensors)
-            return self._fallback(self.signature.call_type(*tensors, *options))
-        return self._launch(self.cache, tensors, options, self._recorder if records else None)
-
-    def _launch(self, cache: CallCache, tensors: Tensors, options: Options, recorder: Recorder | None) -> Any:
-        run = cache.find(tensors, options)
-        if run is not None:
-            return run(*tensors)
-        call = self.signature.call_type(*tensors, *options)
-        general = self._kernels(call)
-        is_usual = storage.HAS_TENSOR_GUARDS and _are_usual(tensors[: len(self.signature.tensors)])
-        run = _specialize(self.signature, general, tensors) if is_usual and not modes.has_dispatch_mode() else None
+    def make(self, cache: CallCache, key: Hashable, call: Call, recorder: Recorder | None) -> Run:
+        """The function for this call's operands. If it also serves others like them, the cache gets it under `key`."""
+        count = len(self._signature.operands)
+        operands, options = call[:count], call[count:]
+        may_keep = storage.HAS_TENSOR_GUARDS and not modes.has_dispatch_mode()
+        is_usual = may_keep and _are_usual([getattr(call, name) for name in self._signature.arrays])
+        run = self._specialized(options, recorder, operands) if is_usual else None
         if run is None:
-            return self._wrap(lambda *_: _leading(general(), len(self.signature.results)), call, recorder)(*tensors)
-        run = self._wrap(run, call, recorder)
-        cache.add(tensors, options, run, partial(self._trace, options, recorder))
-        return run(*tensors)
+            saving = replaced(call, saves=True) if recorder else call
+            return self._wrapped(partial(self._run_generally, saving[count:]), call, recorder)
+        cache.add(operands, key, run, partial(self._specialized, options, recorder))
+        return run
 
-    def _trace(self, options: Options, recorder: Recorder | None, tensors: Tensors) -> Run | None:
-        """The fast path for tensors with symbolic sizes."""
-        call = self.signature.call_type(*tensors, *options)
-        run = _specialize(self.signature, self._kernels(call), tensors)
-        return None if run is None else self._wrap(run, call, recorder)
+    def _specialized(self, options: Options, recorder: Recorder | None, operands: Operands) -> Run | None:
+        """The function for any operands that a call cache takes to be like these, whose sizes may be symbols."""
+        operation, call = self._operation, self._signature.call_type(*operands, *options)
+        saving = replaced(call, saves=True) if recorder else call
+        run: Run | None
+        if not isinstance(operation.implementation, Planned):
+            run = partial(_run_composed, operation.implementation, saving[len(operands) :])
+        elif operation.lacks_kernels is not None and operation.lacks_kernels(call):
+            run = partial(self._run_generally, saving[len(operands) :])
+        else:
+            run = _generated(operation, operation.implementation, saving)
+        return None if run is None else self._wrapped(run, call, recorder)
 
-    def _wrap(self, run: Run, call: Call, recorder: Recorder | None) -> Run:
-        run = self._check_values(run, call)
-        return run if recorder is None else recorder.record(run, call)
+    def _run_generally(self, options: Options, *operands: Any) -> Any:
+        operation, call = self._operation, self._signature.call_type(*operands, *options)
+        if operation.lacks_kernels is not None and operation.lacks_kernels(call):
+            return self._without_kernels(call)
+        if not isinstance(operation.implementation, Planned):
+            return _run_composed(operation.implementation, options, *operands)
+        checked = call if operation.checked is None else operation.checked(call)
+        arrays = checked[: len(operation.implementation.names)]
+        return operation.implementation(*arrays, *planner_options(operation, call))
+
+    def _wrapped(self, run: Run, call: Call, recorder: Recorder | None) -> Run:
+        operation = self._operation
+        run = run if operation.checks_results is None else operation.checks_results(run, call)
+        if recorder is not None:
+            return recorder.record(run, call)
+        if operation.alias_of is None:
+            return run
+        is_of_result = operation.alias_of == operation.results[0]
+        return symbolic.partial(_with_alias, run, None if is_of_result else call._fields.index(operation.alias_of))
 
 
-def _leading(results: Any, count: int) -> Any:
-    return results if type(results) is not tuple else results[:count] if count > 1 else results[0]
+def planner_options(operation: Operation, call: Call) -> Options:
+    """The call's options, with NumPy's types in place of PyTorch's."""
+    return tuple(map(_with_numpy_types, call[len(operation.signature.operands) :]))
 
 
-def _specialize(signature: Signature, general: "partial[Any]", tensors: Tensors) -> Run | None:
-    """`general` as a function of the tensors, good for any others that a call cache takes to be like them.
+def _with_numpy_types(option: Any) -> Any:
+    if isinstance(option, tuple) and hasattr(option, "_fields"):
+        return type(option)(*map(_with_numpy_types, option))
+    return NUMPY_TYPES[option] if isinstance(option, torch.dtype) else option
 
-    There is none unless the tensors are all the arrays that it takes, and do not overlap.
-    """
-    planner, arguments = general.func, general.args
-    if not isinstance(planner, Planned):
+
+def _run_composed(function: Composed, options: Options, *operands: Any) -> Any:
+    return function(*operands[: len(function.names)], *options)
+
+
+def _with_alias(run: Run, position: int | None, *operands: Any) -> Any:
+    """Where autograd does not record, a tensor serves as its own alias."""
+    first = run(*operands)[0]
+    return first, first if position is None else operands[position]
+
+
+def _generated(operation: Operation, planner: Planned, call: Call) -> Run | None:
+    """The planned call as a function of its operands. There is none if they overlap, or are checked at each call."""
+    operands, options = call[: len(planner.names)], planner_options(operation, call)
+    checked = operands if operation.checked is None else operation.checked(call)
+    if any(each is not other for each, other in zip(operands, checked, strict=False)):
         return None
-    names = {id(tensor): name for name, tensor in zip(signature.tensors, tensors, strict=False)} | {id(None): "None"}
-    operands = dict(zip(planner.names, arguments, strict=False))
-    scalars = {name: operands.pop(name) for name in planner.roles.scalars}
-    if any(id(array) not in names for array in operands.values()):
-        return None
-    is_symbolic = type(tensors[0]) is SymbolicTensor
-    program, arrays, addresses, hazards = (
-        planner.prepare_apart(arguments) if is_symbolic else planner.prepare(arguments)
-    )
-    slots = [name if name in scalars else names[id(array)] for name, array in zip(planner.names, arrays, strict=True)]
-    given = [name for name in dict.fromkeys(slots) if name in signature.tensors]
-    # One tensor in two roles, as in a call in place, always meets itself in the same way.
-    between = tuple(
-        (given.index(slots[first]), given.index(slots[second]), low, high)
-        for first, second, low, high in hazards
-        if slots[first] != slots[second]
-    )
+    is_symbolic = type(call[0]) is SymbolicTensor
+    prepare = planner.prepare_apart if is_symbolic else planner.prepare
+    program, arrays, addresses, hazards = prepare((*operands, *options))
+    slots = ["None" if each is None else name for name, each in zip(planner.names, operands, strict=True)]
+    given = [name for name in slots if name in operation.signature.arrays]
+    between = tuple((given.index(slots[first]), given.index(slots[second]), *gap) for first, second, *gap in hazards)
     overlap = symbolic.partial(_overlap, between)
     if not is_symbolic:
         overlap = lru_cache(_MOST_PLACEMENTS)(overlap)  # Each step of a model brings the same addresses.
         if overlap(*[addresses[slots.index(name)] for name in given]):
             return None
-    lead, options = arrays[0], arguments[len(planner.names) :]
+    lead = arrays[0]
     namespace = {
-        **scalars,  # Where the signature has a scalar of the same name, that hides this value.
         "is_freed": is_freed,
-        "general": partial(_run_generally, planner, len(signature.results)),
+        "general": planner,
+        "may_have_written": [program.may_have_written(count) for count in range(len(program.launches) + 1)],
         "device_index": lead.get_device(),
         "current_device": current_device,
         "current_stream": current_stream,
@@ -150,13 +135,9 @@ def _specialize(signature: Signature, general: "partial[Any]", tensors: Tensors)
         "listeners": listeners,
         "announce": partial(announce, [] if is_symbolic else program.launches),
     }
-    run = define(signature.name, _source(signature, program, slots, given, bool(between), lead.is_cuda), namespace)
+    run = define(operation.name, _source(operation, program, slots, given, bool(between), lead.is_cuda), namespace)
     allocators = [KIND.maker(lead, view) for view in program.allocations]
     return symbolic.partial(run, options, overlap, program.launch, *allocators)
-
-
-def _run_generally(planner: Planned, results: int, *arguments: Any) -> Any:
-    return _leading(planner(*arguments), results)
 
 
 def _overlap(hazards: tuple[tuple[int, int, int, int], ...], *addresses: int) -> bool:
@@ -164,7 +145,7 @@ def _overlap(hazards: tuple[tuple[int, int, int, int], ...], *addresses: int) ->
     return any(low < addresses[second] - addresses[first] < high for first, second, low, high in hazards)
 
 
-def _are_usual(tensors: Tensors) -> bool:
+def _are_usual(tensors: list[Any]) -> bool:
     """Whether those that are given are aligned tensors, and none comes twice."""
     given = [tensor for tensor in tensors if tensor is not None]
     are_aligned = all(type(tensor) in ORDINARY and tensor.data_ptr() % ALIGNMENT == 0 for tensor in given)
@@ -172,9 +153,9 @@ def _are_usual(tensors: Tensors) -> bool:
 
 
 def _source(
-    signature: Signature, program: Program, slots: list[str], given: list[str], may_overlap: bool, is_cuda: bool
+    operation: Operation, program: Program, slots: list[str], given: list[str], may_overlap: bool, is_cuda: bool
 ) -> str:
-    """`Program.run` for one program, without a loop. `slots` names its operands, and `given` the distinct tensors.
+    """`Program.run` for one program, without a loop. `slots` names its operands, and `given` the tensors.
 
     All that depends on sizes is in the parameters before the tensors.
     """
@@ -188,17 +169,19 @@ def _source(
         *([f"overlap({', '.join(f'{name}_address' for name in given)})"] if may_overlap else []),
         *(["current_device() != device_index"] if is_cuda else []),
     ]
-    written = [slots[slot] for slot in program.writes]
-    results = [[*slots, *new, "None"][slot] for slot in program.results][: len(signature.results)]
+    written = [slots[slot] for slot in program.versioned]
+    results = [[*slots, *new, "None"][slot] for slot in program.results]
     lines = [
-        f"def {signature.name}(options, overlap, launch, {', '.join([*allocators, *signature.operands])}):",
+        f"def {operation.name}(options, overlap, launch, {', '.join([*allocators, *operation.signature.operands])}):",
         *(f"{name}_address = {name}.data_ptr()" for name in given),
         f"if {' or '.join(obstacles)}:",
         f"    return general({', '.join(slots)}, *options)",
         *(f"{name} = {allocate}()" for name, allocate in zip(new, allocators, strict=True)),
         "try:",
         f"    launch(({', '.join(addresses)},), {'current_stream(device_index)' if is_cuda else 'cpu_threads()'})",
-        "except LaunchRefused:",
+        "except LaunchRefused as refusal:",
+        "    if may_have_written[refusal.launched]:",
+        "        raise",
         f"    return general({', '.join(slots)}, *options)",
         *([f"increment_versions([{', '.join(written)}])"] if written else []),
         "if listeners:",

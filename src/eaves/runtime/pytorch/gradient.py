@@ -1,176 +1,151 @@
-"""Autograd for a function whose backward is another function. The names in their two schemas wire them together.
-
-Each operand of backward is an operand or a result of forward, under the same name, or `d<result>`: that result's
-gradient. Each result of backward that is called `d<tensor>` is the gradient of that tensor of forward. Results that
-have a gradient come first; where there are several, the gradient of one that was not used is None.
-"""
+"""The one autograd function. Its forward and backward are generated from the names in a `Backward`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from eaves.runtime import symbolic
-from eaves.runtime.pytorch.private.autograd import autograd_function
-from eaves.runtime.pytorch.signature import Call, Options, Run, Signature, Tensors
-
-
-class Function(Protocol):
-    signature: Signature
-
-    def call(self, tensors: Tensors, options: Options) -> Any: ...
-
-
-class Backward(NamedTuple):
-    """How one call of forward is differentiated. It must hold no tensor, since it serves later calls too."""
-
-    function: Function
-    options: Options
-    omits: tuple[str, ...] = ()
-    """The tensors that backward does not need this time. They are not kept, and it gets None."""
-    exact: tuple[str, ...] = ()
-    """Small results that are kept out of reach of `saved_tensors_hooks`, which may round what they pack."""
-    gets_dy: tuple[str, ...] = ()
-    """The tensors whose gradient is that of the first result as it is, which backward need not make."""
-    takes_dy_as: tuple[str, ...] = ()
-    """The tensors of which backward needs only the shape. They are not kept, and it gets that gradient instead."""
-
-
-Gradient = Callable[[Call, frozenset[str]], Backward]
-"""From forward's arguments, and the names of the tensors that want a gradient."""
-
+from eaves.runtime.operation import Backward, Operation
+from eaves.runtime.pytorch import versions
+from eaves.runtime.pytorch.codegen import define
+from eaves.runtime.pytorch.private.autograd import autograd_function, saved_tensors_hooks
+from eaves.runtime.signature import Call, Run
 
 Names = tuple[str | None, ...]
-Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
 class _Wiring(NamedTuple):
-    """A `Backward` with its names turned into positions, so that a call only has to pick from tuples."""
+    """The generated functions for one way of differentiating an operation."""
 
-    differentiable: int
-    """How many of forward's results have a gradient."""
-    aliases_dy: bool
-    """Whether dy stands in for a tensor. A fast path takes no tensor twice, so it then gets an alias."""
-    pick_saved: Picker
-    pick_held: Picker
-    pick_arguments: Picker
-    pick_gradients: Picker
-
-
-def _wire(forward: Signature, backward: Backward, inputs: Names) -> _Wiring:
-    """`inputs` names each argument that autograd expects a gradient for, or has None where it must get none."""
-    names = backward.omits, backward.exact, backward.gets_dy, backward.takes_dy_as
-    return _wire_names(forward, backward.function.signature, inputs, *names)
-
-
-@cache
-def _wire_names(
-    forward: Signature,
-    backward: Signature,
-    inputs: Names,
-    omits: Names,
-    exact: Names,
-    gets_dy: Names,
-    takes_dy_as: Names,
-) -> _Wiring:
-    known, held = (*forward.operands, *forward.results), exact + backward.scalars
-    saved = [name for name in backward.tensors if name in known and name not in omits + held + takes_dy_as]
-    incoming = [f"d{name}" for name in forward.results if f"d{name}" in backward.tensors]
-    outgoing = [name and (incoming[0] if name in gets_dy else f"d{name}") for name in inputs]
-    arguments = ["alias" if name in takes_dy_as else name for name in backward.operands]
-    return _Wiring(
-        differentiable=len(incoming),
-        aliases_dy=bool(takes_dy_as),
-        pick_saved=_picker(saved, known),
-        pick_held=_picker(held, known),
-        pick_arguments=_picker(arguments, (*saved, *held, *incoming, "alias")),
-        pick_gradients=_picker(outgoing, (incoming[0], *backward.results)),
-    )
-
-
-def _picker(names: Sequence[str | None], among: Sequence[str | None]) -> Picker:
-    """From values in the order of `among` to those of `names`. A name that is not among them picks the last value."""
-    positions = [among.index(name) if name in among else -1 for name in names]
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
-
-
-def _keep(ctx: Any, wiring: _Wiring, backward: Backward, values: Tensors) -> None:
-    """`values` are forward's tensors and then its results."""
-    ctx.kept = wiring, backward, wiring.pick_held(values)
-    ctx.save_for_backward(*wiring.pick_saved(values))
-
-
-def _backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-    wiring, backward, held = ctx.kept
-    alias = incoming[0].detach() if wiring.aliases_dy else None
-    tensors = wiring.pick_arguments((*ctx.saved_tensors, *held, *incoming, alias, None))
-    made = backward.function.call(tensors, backward.options)
-    return wiring.pick_gradients((incoming[0], *made, None) if type(made) is tuple else (incoming[0], made, None))
-
-
-def _backward_unless_unused(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    wiring, _, _ = ctx.kept
-    incoming = incoming[: wiring.differentiable]
-    if all(gradient is None for gradient in incoming):
-        return (None,) * len(ctx.needs_input_grad)
-    return _backward(ctx, *incoming)
-
-
-def register(overload: Any, forward: Signature, gradient: Gradient, library: Any) -> None:
-    """Make an operator differentiable for calls through the dispatcher."""
-
-    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        call, results = forward.bind(inputs), output if isinstance(output, tuple) else (output,)
-        # PyTorch's wrapper has an argument of its own after ours.
-        names = tuple(name if needs else None for name, needs in zip(call._fields, ctx.needs_input_grad, strict=False))
-        backward = gradient(call, frozenset(filter(None, names)))
-        wiring = _wire(forward, backward, names)
-        ctx.mark_non_differentiable(*[each for each in results[wiring.differentiable :] if each is not None])
-        ctx.set_materialize_grads(False)
-        _keep(ctx, wiring, backward, (*inputs[: len(forward.operands)], *results))
-
-    torch.library.register_autograd(overload, _backward_unless_unused, setup_context=setup, lib=library)
-
-
-def _forward(ctx: Any, pending: list[Any], *_: Tensor) -> Any:
-    """Every argument and result of an autograd function costs time, so what has no gradient travels in `pending`."""
-    wiring, backward, run, tensors = pending
-    results = pending[0] = run(*tensors)
-    if type(results) is not tuple:
-        _keep(ctx, wiring, backward, (*tensors, results))
-        return results
-    _keep(ctx, wiring, backward, tensors + results)
-    if wiring.differentiable == 1:
-        return results[0]
-    ctx.set_materialize_grads(False)
-    return results[: wiring.differentiable]
+    forward: Callable[..., Any]
+    """`(ctx, pending, *inputs)`. Each argument and result of an autograd function costs time, so all that has no
+    gradient travels in the list `pending`: backward's options, the function to run, and its operands."""
+    backward: Callable[..., Any]
+    recorded: Callable[..., Any]
+    """`(backward's options, run, *operands)` runs the autograd function, and returns the operation's results."""
 
 
 class Recorder:
-    """Makes a function differentiable for eager calls, which go round the dispatcher."""
+    """Makes one operation differentiable. `operators` has the object whose `call` runs each operation, by name."""
 
-    def __init__(self, forward: Signature, gradient: Gradient) -> None:
-        self._signature, self._gradient = forward, gradient
-        name = f"Eaves{forward.name.title().replace('_', '')}"
-        self._apply_one = autograd_function(name, _forward, _backward)
-        self._apply_several = autograd_function(name, _forward, _backward_unless_unused)
+    def __init__(self, operation: Operation, operators: dict[str, Any]) -> None:
+        self._operation, self._operators = operation, operators
+        self._wire = cache(self._generate)
 
     def record(self, run: Run, call: Call) -> Run:
-        """From `run`, a function of tensors like those of `call`, to one that autograd records."""
-        forward = self._signature
-        wanted = [name for name in forward.tensors if getattr(getattr(call, name), "requires_grad", False)]
-        backward = self._gradient(call, frozenset(wanted))
-        wiring = _wire(forward, backward, (None, *wanted))
-        apply = self._apply_one if wiring.differentiable == 1 else self._apply_several
-        return symbolic.partial(_recorded, apply, _picker(wanted, forward.tensors), wiring, backward, run)
+        """From `run`, a function of operands like the call's, to one that autograd records without the dispatcher."""
+        names = self._operation.signature.arrays
+        wanted = [name for name in names if getattr(getattr(call, name), "requires_grad", False)]
+        wiring, backward = self._wiring(call, (None, *wanted), None)
+        return symbolic.partial(wiring.recorded, backward.options, run)
+
+    def register(self, overload: Any, names: Sequence[str], bind: Callable[..., Call], library: Any) -> None:
+        """Differentiate an operator whose arguments have these names, and which `bind` makes a call of."""
+        operation = self._operation
+
+        def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            call, results = bind(inputs), output if isinstance(output, tuple) else (output,)
+            if not getattr(call, "saves", True):
+                raise ValueError(f"saves must be True where {operation.name} is differentiated")
+            # PyTorch's wrapper has an argument of its own after ours.
+            wanted = tuple(name if needs else None for name, needs in zip(names, ctx.needs_input_grad, strict=False))
+            ctx.wiring, backward = self._wiring(call, wanted, operation.results)
+            sources = _sources(backward.operation, tuple(backward.reads.items())).values()
+            named = zip(operation.results, results, strict=True)
+            ctx.mark_non_differentiable(
+                *[each for name, each in named if each is not None and f"d{name}" not in sources]
+            )
+            ctx.wiring.forward(ctx, [backward.options, lambda *_: output, call[: len(operation.signature.operands)]])
+
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return ctx.wiring.backward(ctx, *gradients)
+
+        torch.library.register_autograd(overload, backward, setup_context=setup, lib=library)
+
+    def _wiring(self, call: Call, inputs: Names, outputs: Names | None) -> tuple[_Wiring, Backward]:
+        assert self._operation.gradient is not None
+        backward = self._operation.gradient(call, frozenset(filter(None, inputs)))
+        given = tuple(name for name in self._operation.signature.operands if getattr(call, name) is not None)
+        hashable = backward._replace(options=(), reads=(*backward.reads.items(),), gives=(*backward.gives.items(),))  # type: ignore[arg-type]
+        return self._wire(hashable, given, inputs, outputs), backward
+
+    def _generate(self, backward: Any, given: Names, inputs: Names, outputs: Names | None) -> _Wiring:
+        """`inputs` names each argument for which autograd expects a gradient, with None where it must get none.
+
+        `outputs` names each result for which it brings one. By default those are the ones that backward reads.
+        """
+        operation, signature = self._operation, self._operation.signature
+        sources = _sources(backward.operation, backward.reads)
+        differentiable = [name for name in (*operation.results, "alias") if f"d{name}" in sources.values()]
+        kept = [name for name in dict.fromkeys(filter(None, sources.values())) if name in given or name in operation.results]
+        held = [name for name in kept if name in operation.exact or name in signature.scalars]
+        saved = [name for name in kept if name not in held]
+        saved_inputs = _tuple([name if name in given else "None" for name in saved])
+        first, alias = operation.results[0], operation.alias_of
+        forward_lines = [
+            "options, run, operands = pending",
+            f"{_tuple(signature.operands)} = operands",
+            f"{', '.join(operation.results)} = pending[0] = run(*operands)",
+            f"ctx.kept = options, hooks(True) and note({signature.operands[0]}, {saved_inputs}), {_tuple(held)}",
+            f"ctx.save_for_backward({', '.join(saved)})",
+            *([] if backward.is_collective else ["ctx.set_materialize_grads(False)"]),
+            f"return {first}, {alias}.detach()" if alias else f"return {', '.join(differentiable)}",
+        ]
+
+        def gradients(of: Callable[[str], str]) -> str:
+            return f"return {_tuple(['None' if name is None else of(name) for name in inputs])}"
+
+        def argument(name: str, source: str | None) -> str:
+            if source == f"d{first}" and name != source:
+                return f"{source}.detach()"  # The fast path takes no tensor twice.
+            return str(source) if source in kept or source in [f"d{each}" for each in differentiable] else "None"
+
+        def gradient(name: str) -> str:
+            source, results = dict(backward.gives).get(name, f"d{name}"), backward.operation.results
+            return f"made[{results.index(source)}]" if source in results else source
+
+        unused = " and ".join(f"d{name} is None" for name in differentiable if name != "alias" or alias == first)
+        call = f"operator.call({_tuple([argument(*each) for each in sources.items()])}, options)"
+        backward_lines = [
+            f"if {unused}:",
+            f"    {gradients(lambda name: 'dalias' if name == alias else 'None')}",
+            *([f"if d{first} is None:", f"    d{first}, dalias = dalias, None"] if alias == first else []),
+            f"options, noted, {_tuple(held)} = ctx.kept",
+            f"{_tuple(saved)} = saved = ctx.saved_tensors",
+            "if noted:",
+            "    check(noted, saved)",
+            f"made = {call}" if len(backward.operation.results) > 1 else f"made = ({call},)",
+            gradients(gradient),
+        ]
+        apply = f"apply(pending, {', '.join(filter(None, inputs))})"
+        recorded_lines = [
+            f"pending = [options, run, {_tuple(signature.operands)}]",
+            # The results get their `grad_fn` in place.
+            *([f"return {apply}"] if alias else [apply, "return pending[0]"]),
+        ]
+
+        namespace = {"hooks": saved_tensors_hooks, "note": versions.note, "check": versions.check}
+        namespace["operator"] = self._operators[backward.operation.name]
+        incoming = ", ".join(f"d{name}" for name in outputs or differentiable)
+        forward = _define("forward", "ctx, pending, *_", forward_lines, namespace)
+        run_backward = _define("backward", f"ctx, {incoming}", backward_lines, namespace)
+        if backward.is_final:
+            run_backward = torch.autograd.function.once_differentiable(run_backward)
+        namespace["apply"] = autograd_function(f"Eaves{operation.name.title().replace('_', '')}", forward, run_backward)
+        recorded = _define("recorded", f"options, run, {', '.join(signature.operands)}", recorded_lines, namespace)
+        return _Wiring(forward, run_backward, recorded)
 
 
-def _recorded(apply: Run, pick_inputs: Picker, wiring: _Wiring, backward: Backward, run: Run, *tensors: Any) -> Any:
-    pending = [wiring, backward, run, tensors]
-    apply(pending, *pick_inputs(tensors))  # This gives the results their `grad_fn` in place.
-    return pending[0]
+def _sources(backward: Operation, reads: Sequence[tuple[str, str | None]]) -> dict[str, str | None]:
+    """For each operand of a backward operation, the name under which forward has it."""
+    return {name: name for name in backward.signature.operands} | dict(reads)
+
+
+def _tuple(names: Sequence[str | None]) -> str:
+    return f"({''.join(f'{name}, ' for name in names)})"
+
+
+def _define(name: str, parameters: str, lines: list[str], namespace: dict[str, Any]) -> Callable[..., Any]:
+    return define(name, "\n    ".join([f"def {name}({parameters}):", *lines]), namespace)

@@ -18,12 +18,12 @@ KERNELS, DISPATCHER, DECOMPOSITION = "kernels", "dispatcher", "decomposition"
 def route(*arrays: Any) -> str:
     """Straight to the kernels; through the dispatcher, for tracers to see; or in PyTorch's own operations.
 
-    The first array is a tensor. Any other that is not has no say.
+    The first array is a tensor. Later ones that are not tensors are ignored.
     """
     x = arrays[0]
     if not is_compiling():
         warn_of_missing_names()
-    if not (x.is_cpu or x.is_meta or _has_kernels(x.device.type, x.device.index)):
+    if not has_kernels(x):
         return DECOMPOSITION
     if modes.has_func_transform() or modes.has_forward_ad() or any(map(_wraps_tensors, arrays)):
         return DECOMPOSITION
@@ -47,16 +47,9 @@ def is_recording(arrays: Sequence[Any]) -> bool:
     return False
 
 
-def writes_directly(*arrays: Any) -> bool:
-    """For a call with `out` or `out_scale`: refuse it while autograd records, else say if the kernels can write.
-
-    If they cannot, compute the result through the operator and finish with `blend`.
-    """
-    if is_recording(arrays):
-        raise ValueError(
-            "out and out_scale cannot be used while autograd is recording: leave them out, or use torch.no_grad()"
-        )
-    return route(*arrays) == KERNELS
+def has_kernels(x: Tensor) -> bool:
+    """Whether Eaves has kernels for the tensor's device. If not, it warns once."""
+    return x.is_cpu or x.is_meta or _has_kernels(x.device.type, x.device.index)
 
 
 def _holds_its_values(tensor: Tensor) -> bool:
@@ -72,13 +65,21 @@ def _wraps_tensors(array: Any) -> bool:
 def refuse_mixed_dtensors(names: Sequence[str], tensors: Sequence[Any]) -> None:
     """PyTorch would word this error in terms of the decomposition, which the caller never sees."""
     given = {name: each for name, each in zip(names, tensors, strict=True) if isinstance(each, Tensor) and each.ndim}
-    distributed = [name for name, each in given.items() if type(each).__name__ == "DTensor"]
+    distributed = [name for name, each in given.items() if is_dtensor(each)]
     for name in given if distributed else ():
-        if name not in distributed or name in ("starts", "lengths"):
-            raise TypeError(
-                f"{distributed[0]} is a DTensor, which cannot be combined with this {name}: "
-                "pass local tensors from to_local(), and use eaves.distributed for a split batch or axis"
-            )
+        if name not in distributed:
+            refuse_dtensor(distributed[0], name)
+
+
+def is_dtensor(value: Any) -> bool:
+    return type(value).__name__ == "DTensor"
+
+
+def refuse_dtensor(distributed: str, other: str) -> None:
+    raise TypeError(
+        f"{distributed} is a DTensor, which cannot be combined with this {other}: "
+        "pass local tensors from to_local(), and use eaves.distributed for a split batch or axis"
+    )
 
 
 @modes.constant_under_compile

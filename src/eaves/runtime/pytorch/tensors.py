@@ -6,14 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaves.runtime import checks, dtypes, sequences
+from eaves.runtime import dtypes
 from eaves.runtime.arrays import HOST
 from eaves.runtime.arrays.tensor import TORCH_TYPES, to_tensor
-from eaves.runtime.pytorch.private import modes
+from eaves.runtime.pytorch.private import modes, storage
+from eaves.runtime.pytorch.private.autograd import has_saved_tensors_hooks
 from eaves.runtime.pytorch.routing import KERNELS, route
-from eaves.runtime.view import memory_order, strides_like
+from eaves.runtime.view import memory_order
 
 _FLOATS = tuple(TORCH_TYPES[dtype] for dtype in dtypes.FLOATS)
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_REALS = {bits: real for real, bits in _BITS.items()}
 
 
 def floats(name: str, value: Any, beside: Tensor) -> Any:
@@ -32,15 +35,6 @@ def floats(name: str, value: Any, beside: Tensor) -> Any:
     return value
 
 
-def bounds(name: str, value: Any, x: Tensor, time_axis: int) -> Tensor | None:
-    """`starts` or `lengths` as a tensor. Host values are checked and uploaded here, once for forward and backward."""
-    if value is None or (isinstance(value, Tensor) and (x.is_cpu or not value.is_cpu or route(x, value) != KERNELS)):
-        return value
-    if torch.compiler.is_compiling():
-        return torch.as_tensor(value)
-    return to_tensor(name, sequences.checked(name, value, x.shape[time_axis]), x.device)
-
-
 def float_type(name: str, value: Any) -> torch.dtype:
     return value if isinstance(value, torch.dtype) and value in _FLOATS else TORCH_TYPES[dtypes.float_type(name, value)]
 
@@ -56,9 +50,14 @@ def compute_type(*types: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in types else torch.float32
 
 
-def fake_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """What `Plan.empty_like` makes."""
-    return x.new_empty_strided(x.shape, strides_like(x.shape, x.stride()), dtype=dtype)
+def to_bits(tensor: Any) -> Any:
+    """A tensor of the compute type as integers with the same bits. Integers and None stay as they are."""
+    return tensor.view(_BITS[tensor.dtype]) if tensor is not None and tensor.dtype in _BITS else tensor
+
+
+def from_bits(tensor: Any) -> Any:
+    """The reverse of `to_bits`. Whoever reads the values of an operation's `exact` result calls this first."""
+    return tensor.view(_REALS[tensor.dtype]) if isinstance(tensor, Tensor) and tensor.dtype in _REALS else tensor
 
 
 def in_order_of(x: Tensor, result: Tensor) -> Tensor:
@@ -69,9 +68,14 @@ def in_order_of(x: Tensor, result: Tensor) -> Tensor:
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
 
 
-def blend(result: Tensor, out: Tensor | None, out_scale: float = 1.0, accumulate: float = 0.0) -> Tensor:
-    result = result if out_scale == 1 else out_scale * result
-    if out is None:
-        return result
-    checks.shape("out", floats("out", out, result), result.shape)
-    return out.copy_(result if accumulate == 0 else result + accumulate * out.to(result.dtype))
+def may_overwrite(x: Tensor) -> bool:
+    """Whether backward can write over x without harm to a leaf, and so that any other reader of x would notice."""
+    # Autograd does not check the versions of the tensors that hooks keep, as under checkpointing.
+    if route(x) != KERNELS or has_saved_tensors_hooks() or storage.views_a_leaf(x):
+        return False
+    reach = 1
+    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return False  # Such a tensor may overlap itself.
+        reach += stride * (length - 1)
+    return True

@@ -20,10 +20,8 @@ from eaves.nn.fusion.operations import BATCH_NORM, GROUP_NORM, Norm
 from eaves.nn.fusion.source import Unfusable, nested_codes
 from eaves.nn.inputs import is_ordinary
 from eaves.nn.other_tools import named_children
-from eaves.ops.batch_norm import api
-from eaves.ops.batch_norm.planner import Operands
+from eaves.ops.batch_norm import op
 from eaves.ops.common.activations import Activation
-from eaves.ops.common.norm import checked_eps
 from eaves.runtime.pytorch.routing import is_recording
 
 _STATE = ("weight", "bias", "running_mean", "running_var")
@@ -58,8 +56,7 @@ def _prepare_frozen(module: Any, x: Any) -> Tensor | None:
 def _run_frozen(module: Any, x: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     eps = module.eps if "eps" in module.__dict__ else _DEFAULT_EPS
     state = module.weight, module.bias, module.running_mean, module.running_var
-    operands = Operands(x, None, residual, None, *state, eps=checked_eps(eps))
-    return api.normalize(operands, api.checked_options(1, activation, False))
+    return op.normalize(x, residual, (*state, None, 0.0, eps), activation, False)
 
 
 _FROZEN = Norm(_prepare_frozen, _run_frozen)

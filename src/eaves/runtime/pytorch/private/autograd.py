@@ -7,11 +7,20 @@ import torch
 
 from eaves.runtime.pytorch.private import always, look_up
 
-_top_saved_tensors_hooks = look_up("torch._C:_autograd._top_saved_tensors_default_hooks", always)
+saved_tensors_hooks: Callable[[bool], Any] = look_up("torch._C:_autograd._top_saved_tensors_default_hooks", always)
+"""Called with True, it returns the hooks that are active, or None."""
+keeps_graph: Callable[[], bool] = look_up("torch._C:_autograd._get_current_graph_task_keep_graph", always)
+"""Whether the backward pass that is running retains its graph."""
+_HAS_TENSOR_HOOKS = look_up("torch:Tensor._backward_hooks") is not None
+
+
+def may_reach_a_hook(parameter: Any) -> bool:
+    """Whether a hook may be called with the gradient of this tensor, or of one that it was computed from."""
+    return parameter is not None and bool(not _HAS_TENSOR_HOOKS or not parameter.is_leaf or parameter._backward_hooks)
 
 
 def has_saved_tensors_hooks() -> bool:
-    return _top_saved_tensors_hooks(True) is not None
+    return saved_tensors_hooks(True) is not None
 
 
 _HAS_BACKWARD_CLASS = look_up("torch.autograd:Function._backward_cls") is not None

@@ -37,3 +37,15 @@ def announce_to_inductor(name: str) -> None:
     Otherwise it logs the first call, and PyTorch 2.11 words that with all that went before: in exponential time.
     """
     getattr(sys.modules.get("torch._inductor.lowering"), "FALLBACK_ALLOW_LIST", set[str]()).add(name)
+
+
+_dispatch_modes = look_up("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+
+
+def announce_flops(overload: Any, formula: Callable[..., int]) -> None:
+    """Give each `FlopCounterMode` that is active the formula for this operator.
+
+    The public `register_flop_formula` would import Triton, and would miss a counter that had been made before.
+    """
+    for mode in _dispatch_modes():
+        getattr(getattr(mode, "counter", None), "flop_registry", {})[overload.overloadpacket] = formula

@@ -1,1 +1,0 @@
-"""Batch norm on PyTorch tensors: its operators, their gradients, and the decomposition."""

@@ -1,1 +1,0 @@
-"""What the PyTorch forms of several layers share."""

@@ -1,0 +1,32 @@
+"""Operations on tensors that stand for several steps of a model. Only `convert` calls them.
+
+A norm's `state` is that of `batch_norm.op.State`. Whether a tensor is large enough to gain is the caller's decision.
+"""
+
+from eaves.ops.fused.affine import add_bias, gate
+from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias
+from eaves.ops.fused.cancelled_bias import track_cancelled_bias, weight_for_cancelled_bias
+from eaves.ops.fused.pair import batch_norm_pair, can_pair
+from eaves.ops.fused.plane_means import plane_means
+from eaves.ops.fused.pooled_norm import batch_norm_max_pool, can_pool_batch_norm
+from eaves.ops.pool.op import avg_window, max_window, pool
+from eaves.ops.pool.problem import Options as Window
+
+__all__ = [
+    "Window",
+    "add_bias",
+    "alias_or_tensor",
+    "avg_window",
+    "batch_norm_max_pool",
+    "batch_norm_pair",
+    "batch_norm_with_alias",
+    "can_pair",
+    "can_pool_batch_norm",
+    "gate",
+    "group_norm_with_alias",
+    "max_window",
+    "plane_means",
+    "pool",
+    "track_cancelled_bias",
+    "weight_for_cancelled_bias",
+]

@@ -1,1 +1,0 @@
-"""The losses on PyTorch tensors: their operators, their gradients, and the decomposition."""

@@ -1,1 +1,0 @@
-"""LRN on PyTorch tensors: its operators, their gradients, and the decomposition."""

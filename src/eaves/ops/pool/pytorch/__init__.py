@@ -1,1 +1,0 @@
-"""Pooling on PyTorch tensors."""

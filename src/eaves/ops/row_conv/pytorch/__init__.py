@@ -1,1 +1,0 @@
-"""Row convolution on PyTorch tensors: its operators, their gradients, and the decomposition."""

@@ -1,1 +1,0 @@
-"""Softmax on PyTorch tensors: its operators, their gradients, and the decomposition."""
