@@ -9,7 +9,6 @@ MEASURE = Operation(
     planner.measure,
     ("statistics",),
     updates=UPDATES,
-    is_constant=True,
     exact=("statistics",),
     parameter="weight",
     decomposition=lambda call: decomposition.forward(call)[1],

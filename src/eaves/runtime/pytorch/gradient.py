@@ -79,7 +79,9 @@ class Recorder:
         operation, signature = self._operation, self._operation.signature
         sources = _sources(backward.operation, backward.reads)
         differentiable = [name for name in (*operation.results, "alias") if f"d{name}" in sources.values()]
-        kept = [name for name in dict.fromkeys(filter(None, sources.values())) if name in given or name in operation.results]
+        kept = [
+            name for name in dict.fromkeys(filter(None, sources.values())) if name in given or name in operation.results
+        ]
         held = [name for name in kept if name in operation.exact or name in signature.scalars]
         saved = [name for name in kept if name not in held]
         saved_inputs = _tuple([name if name in given else "None" for name in saved])
