@@ -18,7 +18,7 @@ MODEL = "distilbert/distilgpt2"
 path = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "LICENSE"
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).requires_grad_(False)
-text = " ".join(path.read_text().split())
+text = " ".join(path.read_text("utf-8").split())
 tokens = AutoTokenizer.from_pretrained(MODEL)(text, truncation=True, return_tensors="pt").input_ids.to(device)
 logits, target = model(tokens).logits[0, :-1], tokens[0, 1:]
 

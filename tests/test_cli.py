@@ -17,6 +17,7 @@ from eaves.cli import app
 from eaves.runtime import cache
 
 DEMO = Path(__file__).parents[1] / "examples" / "digits.py"
+NARROW = {"COLUMNS": "24"}
 
 
 def run(command, *paths):
@@ -40,6 +41,13 @@ def test_info_shows_devices_versions_and_the_cache():
     result = run("info")
     assert result.exit_code == 0
     assert all(text in result.output for text in ("threads", np.__version__, str(cache.folder())))
+
+
+def test_tables_print_in_a_code_page_that_lacks_their_characters():
+    """The table is too wide for the terminal, and an ellipsis would mark the cut."""
+    result = CliRunner(charset="cp437").invoke(app, ["check", "--device", "numpy", "log-softmax-long"], env=NARROW)
+    assert result.exit_code == 0, result.exception
+    assert "?" in result.output
 
 
 def test_check_passes_every_layer():

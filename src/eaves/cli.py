@@ -1,7 +1,9 @@
 """The `eaves` command. It checks its arguments and files before any work, which `eaves.bench` then does."""
 
+import io
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -48,6 +50,13 @@ ONE_SHAPE = "One shape"
 IN_PYTORCH = "In PyTorch, in place of the workloads"
 DEFAULT_BATCH = 32
 DEFAULT_JOBS = max(1, min(4, usable_cores() // 2))
+
+
+@app.callback()
+def _print_in_any_code_page() -> None:
+    # Output to a file or a pipe on Windows has the local code page, which may lack a character of a table or a path.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Processes as they are outside a workstation: containers, frozen programs, and modules that are only half there."""
 
+import sys
 import zipfile
 from pathlib import Path
 
@@ -33,6 +34,7 @@ print(eaves.softmax([0, 0, 0, 0], dtype="float32")[0], eaves.softmax(np.zeros(4,
     assert finish(start(script, tmp_path)) == ["0.25"] * 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="every user of Windows has a profile")
 def test_a_user_without_a_home(tmp_path):
     script = """
 import pwd
@@ -48,7 +50,7 @@ pwd.getpwuid = unknown
 
 def test_a_tilde_in_the_cache_folder_is_the_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", str(tmp_path / "home"))
     monkeypatch.setenv("EAVES_CACHE_DIR", "~/kernels")
     cache.cached("cpu", "key", lambda: b"code")
     assert [path.parent for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / "home" / "kernels" / "cpu"]

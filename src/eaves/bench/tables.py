@@ -96,7 +96,7 @@ def _launch_table(report: Report) -> Table:
                 if timing.launch_seconds is not None:
                     row = launches.setdefault((result.workload["op"], phase), {})
                     row.setdefault(name, []).append(timing.launch_seconds * 1e6)
-    table = new_table("Launch cost, host µs", "layer", "phase", *report.contenders)
+    table = new_table("Launch cost, host us", "layer", "phase", *report.contenders)
     for labels, row in launches.items():
         table.add_row(*labels, *(f"{median(row[name]):.0f}" if name in row else "-" for name in report.contenders))
     return table

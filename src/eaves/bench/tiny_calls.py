@@ -53,7 +53,7 @@ def measure(device: str) -> list[CallCost]:
 def compare(device: str, console: Console) -> list[CallCost]:
     """Measure each call, and print the table."""
     costs = measure(device)
-    table = new_table(f"Tiny calls: float32 {_SHAPE} on {device}", "call", "phase", "eaves µs", "PyTorch µs", "ratio")
+    table = new_table(f"Tiny calls: float32 {_SHAPE} on {device}", "call", "phase", "eaves us", "PyTorch us", "ratio")
     for cost in costs:
         table.add_row(
             cost.name,

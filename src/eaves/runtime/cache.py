@@ -41,7 +41,8 @@ def folder() -> Path | None:
     import platformdirs
 
     try:
-        return Path(os.environ.get("EAVES_CACHE_DIR") or platformdirs.user_cache_dir("eaves")).expanduser()
+        chosen = os.environ.get("EAVES_CACHE_DIR") or platformdirs.user_cache_dir("eaves", appauthor=False)
+        return Path(chosen).expanduser()
     except RuntimeError:
         return None
 

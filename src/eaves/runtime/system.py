@@ -141,6 +141,8 @@ def openmp_function() -> int:
 
 def is_forked() -> bool:
     """Whether Linux says that this process is a copy of its parent. That holds even if Eaves was imported after."""
+    if sys.platform != "linux":
+        return False
     with suppress(OSError):
         fields = (OWN_PROCESS / "stat").read_bytes().rpartition(b")")[-1].split()
         return bool(int(fields[_FLAGS_AFTER_NAME]) & _FORKED_WITHOUT_EXEC)

@@ -63,3 +63,11 @@ def test_parameters_through_dlpack(backend):
 def test_what_cannot_be_read_says_so(layer, x, reason):
     with pytest.raises(TypeError, match=f"x must be an array that NumPy can read.*{type(x).__name__}.*{reason}"):
         CALLS[layer](x)
+
+
+@pytest.mark.parametrize("name", ["running_mean", "running_var", "out"])
+def test_an_array_that_cannot_be_written_in_place_is_told_so(name):
+    """JAX's arrays are such."""
+    arguments = {"running_mean": np.zeros(SHAPE[1]), "running_var": np.ones(SHAPE[1]), "out": random(SHAPE)}
+    with pytest.raises(TypeError, match=f"{name} is written to, so it must be a writable array"):
+        eaves.batch_norm(random(SHAPE), training=True, **arguments | {name: OnlyDLPack(arguments[name])})

@@ -31,7 +31,8 @@ class HostKind(Kind):
 
     def writable(self, name: str, value: Any) -> np.ndarray:
         if not isinstance(value, np.ndarray):
-            raise TypeError(f"{name} is written to, so it must be an array, not a {type(value).__name__}")
+            came = type(value).__name__
+            raise TypeError(f"{name} is written to, so it must be a writable array, such as NumPy's, not this {came}")
         _refuse_masked(name, value)
         return value
 
