@@ -54,8 +54,8 @@ def cross_entropy(
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape or value, or on the CPU a target lies in no shard or in several.
     """
-    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
-    options = op.for_cross_entropy(options, reduction, label_smoothing, z_loss)
+    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset), x=x)
+    options = op.for_cross_entropy(options, reduction, label_smoothing, z_loss, x)
     y, _ = _forward(Arrays(x, target, weight), options, bool(inplace_backward), group)
     return y
 
@@ -74,7 +74,7 @@ def log_prob(
     inplace_backward: bool = False,
 ) -> Any:
     """`eaves.log_prob` of all ranks' shards of the logits. It is called as `cross_entropy` here is."""
-    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset))
+    options = op.checked_options(axis, ignore_index, scale, softcap, _checked_offset(offset), x=x)
     y, entropy = _forward(Arrays(x, index), op.for_log_prob(options, return_entropy), bool(inplace_backward), group)
     return (y, entropy) if return_entropy else y
 

@@ -28,7 +28,7 @@ def softmax(
     """
     if not has_group():
         return op.softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
-    return _forward(x, dtype, Options(op.row_axes(axis, dim), scale=checks.positive("scale", scale)), group)
+    return _forward(x, dtype, Options(op.row_axes(axis, dim), scale=checks.positive("scale", scale, x)), group)
 
 
 def log_softmax(
@@ -37,7 +37,9 @@ def log_softmax(
     """This rank's shard of the log-softmax over all ranks' shards. It is called as `softmax` here is."""
     if not has_group():
         return op.log_softmax(x, axis, dim=dim, dtype=dtype, scale=scale)
-    return _forward(x, dtype, Options(op.row_axes(axis, dim), log=True, scale=checks.positive("scale", scale)), group)
+    return _forward(
+        x, dtype, Options(op.row_axes(axis, dim), log=True, scale=checks.positive("scale", scale, x)), group
+    )
 
 
 @torch.compiler.disable

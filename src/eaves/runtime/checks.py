@@ -8,6 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+# The sizes that an option may have in each compute type. The largest leave room for the factors that kernels add.
+_SMALLEST_SINGLE, _LARGEST_SINGLE = 2.0**-126, 1e36
+_SMALLEST_DOUBLE, _LARGEST_DOUBLE = 2.0**-1022, 1e306
+
 
 class Shaped(Protocol):
     """A view or an array of any kind."""
@@ -33,21 +37,47 @@ def _is_index(value: Any) -> bool:
 def number(name: str, value: Any) -> float:
     if not isinstance(value, (float, int, Real, np.bool_)):
         raise TypeError(f"{name} must be a real number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must fit a float, but has hundreds of digits") from None
 
 
-def finite(name: str, value: Any) -> float:
+def finite(name: str, value: Any, x: Any = None) -> float:
+    """A number that does not overflow the type that `x` is computed in, by default float32. It may round to 0 there."""
     checked = value if type(value) is float else number(name, value)
-    if not -math.inf < checked < math.inf:
-        raise ValueError(f"{name} must be finite, not {checked}")
+    if not -_LARGEST_SINGLE <= checked <= _LARGEST_SINGLE:
+        _check_range(name, checked, x)
     return checked
 
 
-def positive(name: str, value: Any) -> float:
+def normal(name: str, value: Any, x: Any = None) -> float:
+    """As `finite`, for an option whose smallest values still matter: unless it is 0, it must not round to 0 either."""
     checked = value if type(value) is float else number(name, value)
-    if not 0 < checked < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {checked}")
+    if not (_SMALLEST_SINGLE <= checked <= _LARGEST_SINGLE or checked == 0):
+        _check_range(name, checked, x)
     return checked
+
+
+def positive(name: str, value: Any, x: Any = None) -> float:
+    """As `normal`, for an option that must be above 0."""
+    checked = value if type(value) is float else number(name, value)
+    if not _SMALLEST_SINGLE <= checked <= _LARGEST_SINGLE:
+        if not 0 < checked < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {checked}")
+        _check_range(name, checked, x)
+    return checked
+
+
+def _check_range(name: str, value: float, x: Any) -> None:
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    is_double = isinstance(x, (list, tuple)) or getattr(getattr(x, "dtype", None), "itemsize", None) == 8
+    smallest, largest = (_SMALLEST_DOUBLE, _LARGEST_DOUBLE) if is_double else (_SMALLEST_SINGLE, _LARGEST_SINGLE)
+    if not smallest <= abs(value) <= largest:
+        bound = f"at most {largest:g}" if abs(value) > largest else f"at least {smallest:.3g}"
+        real = "float64" if is_double else "float32"
+        raise ValueError(f"{name} must have a size of {bound} to be computed with in {real}, not be {value}")
 
 
 def choice(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
@@ -93,8 +123,8 @@ def dtype(name: str, array: Shaped | None, expected: Any) -> None:
         raise TypeError(f"{name} must have dtype {expected}, not {array.dtype}")
 
 
-def accumulate(value: Any, out: Any) -> float:
-    factor = finite("accumulate", value)
+def accumulate(value: Any, out: Any, x: Any = None) -> float:
+    factor = normal("accumulate", value, x)
     if factor != 0 and out is None:
         raise ValueError(f"accumulate={value!r} needs an out to add to; without one it must be 0")
     return factor
@@ -103,11 +133,11 @@ def accumulate(value: Any, out: Any) -> float:
 NO_BLEND = (1.0, 0.0)
 
 
-def blend(out_scale: Any, factor: Any, out: Any) -> tuple[float, float]:
+def blend(out_scale: Any, factor: Any, out: Any, x: Any = None) -> tuple[float, float]:
     """Check the factors of `out = out_scale * result + accumulate * out`, and return both as floats."""
     if type(out_scale) is type(factor) is float and out_scale == 1 and factor == 0:
         return NO_BLEND
-    return finite("out_scale", out_scale), accumulate(factor, out)
+    return normal("out_scale", out_scale, x), accumulate(factor, out, x)
 
 
 def given(name: str, array: Any) -> None:

@@ -187,13 +187,13 @@ def checked_operands(x: Any, out: Any, residual: Any, lengths: Any, state: State
         raise ValueError(f"running_mean and running_var must come as a pair, but only {given} came")
     momentum = checks.number("momentum", momentum if type(momentum) is float else as_number(momentum))
     # A momentum that the call does not use may be any number.
-    momentum = checks.finite("momentum", momentum) if options.training and mean is not None else 0.0
+    momentum = checks.finite("momentum", momentum, x) if options.training and mean is not None else 0.0
     if lengths is not None:
         x = as_array("x", x, keep_integers=is_int8(out))
         operand = sequences.as_operand("lengths", lengths, x, time_axis(options.axes, x.ndim))
         # The caller may reuse a host array before backward runs.
         lengths = operand.clone() if operand is lengths and is_tensor(operand) and operand.is_cpu else operand
-    return x, out, residual, lengths, weight, bias, mean, var, count, momentum, checked_eps(eps)
+    return x, out, residual, lengths, weight, bias, mean, var, count, momentum, checked_eps(eps, x)
 
 
 def forward(operation: Operation, operands: Operands, options: Options, return_saved: bool) -> Any:

@@ -299,7 +299,7 @@ def lookup(argument: Any) -> Activation:
         return ACTIVATIONS[argument]
     if len(argument) != 2 or argument[0] != LEAKY_RELU.name:
         raise ValueError(f"activation must be a name or the pair ('leaky_relu', slope), not {argument!r}")
-    return restore(LEAKY_RELU.name, checks.finite("activation's slope", argument[1]))
+    return restore(LEAKY_RELU.name, checks.normal("activation's slope", argument[1]))
 
 
 def restore(name: str | None, slope: float) -> Activation:

@@ -77,8 +77,8 @@ def as_number(value: Any) -> Any:
     return value.item() if is_tensor(value) and value.ndim == 0 else value
 
 
-def checked_eps(eps: Any) -> float:
-    checked = checks.finite("eps", eps if type(eps) is float else as_number(eps))
+def checked_eps(eps: Any, x: Any = None) -> float:
+    checked = checks.normal("eps", eps if type(eps) is float else as_number(eps), x)
     if checked < 0:
         raise ValueError(f"eps must be 0 or more, not {checked}")
     return checked

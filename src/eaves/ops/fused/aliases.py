@@ -43,7 +43,7 @@ def group_norm_with_alias(
     if not (x.requires_grad and _may_alias_input(weight, bias)):
         return group_norm.normalize(x, None, weight, bias, groups, eps, activation, dtype), x
     options = group_norm.checked_options(groups, 1, activation)
-    return _GROUP_NORM.call((x, None, None, weight, bias, checked_eps(eps)), (options, dtype, False))
+    return _GROUP_NORM.call((x, None, None, weight, bias, checked_eps(eps, x)), (options, dtype, False))
 
 
 def _may_alias_input(weight: Tensor | None, bias: Tensor | None) -> bool:

@@ -70,7 +70,7 @@ def group_norm(
         ValueError: An argument has the wrong shape, device or value, or the groups do not divide the channels.
     """
     operands, options = (
-        (x, out, residual, weight, bias, checked_eps(eps)),
+        (x, out, residual, weight, bias, checked_eps(eps, x)),
         checked_options(num_groups, channel_axis, activation),
     )
     dtype = widened_type(x) if dtype is None and out is None else float_type("dtype", dtype, x)
@@ -107,7 +107,7 @@ def normalize(
 ) -> Any:
     """Group norm as a module calls it, with the channels on axis 1."""
     options = checked_options(groups, 1, activation)
-    return FORWARD.call((x, None, residual, weight, bias, checked_eps(eps)), (options, dtype, False))[0]
+    return FORWARD.call((x, None, residual, weight, bias, checked_eps(eps, x)), (options, dtype, False))[0]
 
 
 def default_type(x: Any) -> Any:

@@ -57,8 +57,8 @@ def cross_entropy(
         ValueError: An argument has the wrong shape, device or value. That includes a target on the host that is no
             class. On a GPU, such a target makes its row NaN.
     """
-    options = checked_options(axis, ignore_index, scale, softcap)
-    options = for_cross_entropy(options, reduction, label_smoothing, z_loss)
+    options = checked_options(axis, ignore_index, scale, softcap, x=x)
+    options = for_cross_entropy(options, reduction, label_smoothing, z_loss, x)
     y, _, saved = forward(Arrays(x, target, weight), options, bool(inplace_backward), bool(return_saved))
     return (y, saved) if return_saved else y
 
@@ -97,7 +97,7 @@ def log_prob(
         ValueError: An argument has the wrong shape, device or value. That includes an index on the host that is no
             class. On a GPU, such an index makes its row NaN.
     """
-    options = for_log_prob(checked_options(axis, ignore_index, scale, softcap), return_entropy)
+    options = for_log_prob(checked_options(axis, ignore_index, scale, softcap, x=x), return_entropy)
     y, entropy, saved = forward(Arrays(x, index), options, bool(inplace_backward), bool(return_saved))
     results = (y, entropy) if return_entropy else (y,)
     return (*results, saved) if return_saved else results if return_entropy else y
@@ -172,26 +172,33 @@ def cross_entropy_of_copies(
     return (FORWARD_OF_COPY if may_overwrite(x) else FORWARD).call(operands, (options, False, True))[0]
 
 
-def checked_options(axis: Any, ignore_index: Any, scale: Any, softcap: Any, offset: int = 0) -> Options:
+def checked_options(
+    axis: Any, ignore_index: Any, scale: Any, softcap: Any, offset: int = 0, *, x: Any = None
+) -> Options:
     """The options that both losses have."""
     ignored = checks.integer("ignore_index", ignore_index)
     if not -(2**63) <= ignored < 2**63:
         raise ValueError(f"ignore_index must fit in 64 bits, not be {ignored}")
+    scale = checks.positive("scale", scale, x)
+    if softcap is not None:
+        softcap = checks.positive("softcap", softcap, x)
+        # The kernels take both ratios.
+        checks.finite("the ratio of scale and softcap", max(scale / softcap, softcap / scale), x)
     return Options(
         axis=None if axis is None else checks.integer("axis", axis),
         ignore_index=ignored,
-        scale=checks.positive("scale", scale),
-        softcap=None if softcap is None else checks.positive("softcap", softcap),
+        scale=scale,
+        softcap=softcap,
         offset=offset,
     )
 
 
-def for_cross_entropy(common: Options, reduction: Any, label_smoothing: Any, z_loss: Any) -> Options:
+def for_cross_entropy(common: Options, reduction: Any, label_smoothing: Any, z_loss: Any, x: Any = None) -> Options:
     checks.choice("reduction", reduction, ("mean", "sum", "none"))
     smoothing = checks.number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must lie in [0, 1], not be {smoothing}")
-    return replaced(common, reduction=reduction, label_smoothing=smoothing, z_loss=checks.finite("z_loss", z_loss))
+    return replaced(common, reduction=reduction, label_smoothing=smoothing, z_loss=checks.finite("z_loss", z_loss, x))
 
 
 def for_log_prob(common: Options, return_entropy: Any) -> Options:

@@ -49,7 +49,7 @@ def lrn(
         ValueError: An option is out of range or not finite, `x` has too few or too many axes for `region`, or `out`
             cannot take the result.
     """
-    options = _options(size, alpha, beta, k, region, channel_axis)
+    options = _options(x, size, alpha, beta, k, region, channel_axis)
     # PyTorch's layer widens under autocast: at its power on a GPU, and at its 3-D pooling on the CPU.
     dtype = widened_type(x, on_cpu=getattr(x, "ndim", 0) > 3) if out is None else None
     y, scale = FORWARD.call((x, out), (options, dtype, bool(return_scale)))
@@ -83,18 +83,18 @@ def lrn_backward(
         TypeError: An array or an option has a type that does not fit.
         ValueError: As for `lrn`, or `dy` is not shaped like `x`.
     """
-    options = _options(size, alpha, beta, k, region, channel_axis)
+    options = _options(x, size, alpha, beta, k, region, channel_axis)
     checks.given("dy", dy)
     return BACKWARD.call((x, dy, out), (options,))
 
 
-def _options(size: Size, alpha: float, beta: float, k: float, region: str, channel_axis: int) -> Options:
+def _options(x: Any, size: Size, alpha: float, beta: float, k: float, region: str, channel_axis: int) -> Options:
     checks.choice("region", region, ("across", "within"))
     before, after = _reach(size)
     axis = channel_axis if type(channel_axis) is int else checks.integer("channel_axis", channel_axis)
-    return Options(
-        before, after, checks.finite("alpha", alpha), checks.finite("beta", beta), checks.finite("k", k), region, axis
-    )
+    alpha = checks.finite("alpha", alpha, x)
+    checks.finite("the square of alpha", alpha * alpha, x)  # Backward's terms fall with nearly that power of it.
+    return Options(before, after, alpha, checks.finite("beta", beta, x), checks.normal("k", k, x), region, axis)
 
 
 def _reach(size: Size) -> tuple[int, ...]:
@@ -105,6 +105,8 @@ def _reach(size: Size) -> tuple[int, ...]:
         reach = (length - 1) // 2, length // 2
     if len(reach) != 2 or min(reach) < 0:
         raise ValueError(f"size must be at least 1, or a pair (before, after) of at least 0 each, not {size!r}")
+    if max(reach) >= 2**64:
+        raise ValueError(f"size must fit in 64 bits, not be {size!r}")
     return reach
 
 

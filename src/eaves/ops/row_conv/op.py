@@ -64,7 +64,7 @@ def row_conv(
         ValueError: A shape, an option, or a value of `starts` or `lengths` on the host is wrong.
     """
     filter = filter_of(lookback, activation, dilation)
-    accumulate, return_state = checks.accumulate(accumulate, out), bool(return_state)
+    accumulate, return_state = checks.accumulate(accumulate, out, x), bool(return_state)
     inputs = _inputs(x, weight, bias, state, starts, lengths)
     dtype = autocast_type(x) if out is None else None
     if return_state and is_recording(inputs):
@@ -111,7 +111,7 @@ def row_conv_backward(
     checks.given("dy", dy)
     wanted = _wanted(wrt, Wanted(x=True, weight=True, bias=bias is not None, state=state is not None))
     outs = _outs(out, wanted)
-    accumulate = checks.accumulate(accumulate, out if any(array is not None for array in outs) else None)
+    accumulate = checks.accumulate(accumulate, out if any(array is not None for array in outs) else None, x)
     inputs = _inputs(x, weight, bias, state, starts, lengths)
     return RowConvGradients(*BACKWARD.call((*inputs, dy, *outs), (filter, wanted, accumulate)))
 

@@ -52,9 +52,9 @@ def softmax(
     if algorithm is not _ACCURATE:
         checks.choice("algorithm", algorithm, (_ACCURATE, "fast"))
     options = Options(
-        row_axes(axis, dim), False, algorithm == "fast", bool(zero_masked_rows), checks.positive("scale", scale)
+        row_axes(axis, dim), False, algorithm == "fast", bool(zero_masked_rows), checks.positive("scale", scale, x)
     )
-    return _forward(x, out, dtype, options, checks.blend(out_scale, accumulate, out))
+    return _forward(x, out, dtype, options, checks.blend(out_scale, accumulate, out, x))
 
 
 def log_softmax(
@@ -87,8 +87,8 @@ def log_softmax(
         TypeError: An array or an option has the wrong type, or both `axis` and `dim` are given.
         ValueError: An option is out of range, `out` does not fit, or `out` is given while autograd is recording.
     """
-    options = Options(row_axes(axis, dim), True, False, False, checks.positive("scale", scale))
-    return _forward(x, out, dtype, options, checks.blend(out_scale, accumulate, out))
+    options = Options(row_axes(axis, dim), True, False, False, checks.positive("scale", scale, x))
+    return _forward(x, out, dtype, options, checks.blend(out_scale, accumulate, out, x))
 
 
 def softmax_backward(
@@ -121,8 +121,8 @@ def softmax_backward(
         TypeError: An array or an option has the wrong type.
         ValueError: An option is out of range, the shapes differ, or `out` is given while autograd is recording.
     """
-    options = Options(row_axes(axis), False, False, False, checks.positive("scale", scale))
-    return _backward(y, dy, out, dtype, options, checks.blend(out_scale, accumulate, out))
+    options = Options(row_axes(axis), False, False, False, checks.positive("scale", scale, y))
+    return _backward(y, dy, out, dtype, options, checks.blend(out_scale, accumulate, out, y))
 
 
 def log_softmax_backward(
@@ -155,8 +155,8 @@ def log_softmax_backward(
         TypeError: An array or an option has the wrong type.
         ValueError: An option is out of range, the shapes differ, or `out` is given while autograd is recording.
     """
-    options = Options(row_axes(axis), True, False, False, checks.positive("scale", scale))
-    return _backward(y, dy, out, dtype, options, checks.blend(out_scale, accumulate, out))
+    options = Options(row_axes(axis), True, False, False, checks.positive("scale", scale, y))
+    return _backward(y, dy, out, dtype, options, checks.blend(out_scale, accumulate, out, y))
 
 
 def row_axes(axis: Axis, dim: Axis = None) -> tuple[int, ...] | None:
