@@ -132,7 +132,7 @@ class Scalar:
 
 
 CpuKernel = Callable[..., None]
-Argument = View | Scalar | int | float | tuple[int | float, ...] | None
+Argument = View | Scalar | int | float | tuple[Any, ...] | None
 """What a kernel takes at run time. A named tuple keeps its fields there: see `gpu/source.py`."""
 
 
