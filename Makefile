@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python then compiles only the modules that get imported, and each of them once.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test
 
 # Trains on handwritten digits with NumPy arrays, then times one workload of each layer.

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import quick_builds
-import vector_widths
 from backends import MAKERS, poison_new_arrays
 from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["pytester", "selection", "vector_widths"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["YOLO_OFFLINE"] = "1"
 gc.set_threshold(50_000)  # PyTorch leaves a heap that is slow to walk.
@@ -29,9 +30,8 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=40
 settings.load_profile("quick")
 
 
-def pytest_configure(config):
+def pytest_configure():
     quick_builds.use()
-    config.pluginmanager.register(vector_widths)
 
 
 def serve(name):

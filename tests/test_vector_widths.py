@@ -7,8 +7,6 @@ from vector_widths import REGISTERS_BY_WIDTH
 
 from eaves.runtime.cpu.machine import machine
 
-pytest_plugins = ["pytester"]
-
 TESTS = """
 import numpy as np, eaves
 

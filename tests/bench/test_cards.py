@@ -90,6 +90,14 @@ def test_every_launch_fits_the_card(card, op):
     assert_launches_fit(card, WORKLOADS + SWEPT_WORKLOADS, op, lambda launch: Resources())
 
 
+def test_each_card_gets_plans_of_its_own():
+    geometries = {
+        tuple(launch.geometry for launches in launches_on(card, True).values() for launch in launches)
+        for card in CARDS.values()
+    }
+    assert len(geometries) == len(CARDS)
+
+
 @pytest.mark.cards
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)

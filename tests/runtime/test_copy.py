@@ -19,6 +19,7 @@ def fill_with(plan, destination, /, value):
     fill(plan, destination, value)
 
 
+@pytest.mark.short
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("layout", "on_gpu"), [("cropped", "copy"), ("channels_last", "copy_tiles")])
 def test_copy(backend, layout, on_gpu):

@@ -50,26 +50,36 @@ WORKLOADS = load_workloads(PACKAGED, is_gpu=True)
 SWEPT_WORKLOADS = [workload for name in SWEEPS for workload in sweep_workloads(name, is_gpu=True)]
 
 
-@cache
 def launches_on(card, with_sweeps):
-    """By the workload's name. They are planned in a new process, so that no plan that runs nothing stays cached."""
+    """By the workload's name."""
+    return _launches_by_card(with_sweeps)[card]
+
+
+@cache
+def _launches_by_card(with_sweeps):
+    # A new process has no plans for the CPU in its caches.
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(plan_workloads, card, WORKLOADS + SWEPT_WORKLOADS * with_sweeps).result()
+        return process.submit(plan_workloads, WORKLOADS + SWEPT_WORKLOADS * with_sweeps).result()
 
 
-def plan_workloads(card, workloads):
-    """The calls take NumPy arrays whose pages are never touched, and the card stands in for their device."""
-    idle = SimpleNamespace(target=card, bind=lambda *_: lambda *_: None)
-    planned = {}
-    with mock.patch("eaves.runtime.cpu.device.processor", return_value=idle):
+def plan_workloads(workloads):
+    """The calls take NumPy arrays whose pages are never touched, and each card in turn stands in for their device."""
+    idle = SimpleNamespace(bind=lambda *_: lambda *_: None)
+    planned = {card: {} for card in CARDS.values()}
+    with (
+        mock.patch("eaves.runtime.cpu.device.processor", return_value=idle),
+        mock.patch("eaves.runtime.program.remember", lambda known, key, value: value),
+    ):
         for workload in workloads:
             layer = layer_of(workload)
             inputs = {name: _aligned_like_x(layer) for name in (*layer.tensors, "dy")}
             inputs |= layer.parameters(np.random.default_rng(0))
-            with eaves.explain() as launches:
-                for phase in layer.passes:
-                    getattr(layer, phase)(inputs)
-            planned[workload["name"]] = list(launches)
+            for card in CARDS.values():
+                idle.target = card
+                with eaves.explain() as launches:
+                    for phase in layer.passes:
+                        getattr(layer, phase)(inputs)
+                planned[card][workload["name"]] = list(launches)
     return planned
 
 

@@ -13,6 +13,15 @@ from unittest import mock
 import quick_builds
 
 PATIENCE_SECONDS = 180
+_SLOW_IMPORTS = [
+    "pytest",
+    "hypothesis",
+    "torch._dynamo",
+    "torch.distributed.tensor.parallel",
+    "eaves.distributed",
+    "eaves.nn",
+]
+"""The ranks are forks of one process, which imports these once for all of them."""
 
 
 class Ranks:
@@ -20,7 +29,7 @@ class Ranks:
 
     def __init__(self, size, backend="gloo", timeout=PATIENCE_SECONDS):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch.distributed"])
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):

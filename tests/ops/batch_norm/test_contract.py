@@ -183,7 +183,7 @@ def test_saved_is_a_snapshot(backend):
 
 
 @pytest.mark.parametrize("shape", SHAPES[::2])
-@pytest.mark.parametrize("momentum", [None, 0.25])
+@pytest.mark.parametrize("momentum", [pytest.param(None, marks=pytest.mark.short), 0.25])
 def test_batches_are_counted_on_the_device(backend, shape, momentum):
     case, batches = Case(random(shape)), backend.put(np.array(3))
     arrays = [backend.put(array) for array in (case.x, *case.parameters)]

@@ -5,6 +5,7 @@ import pytest
 from backends import FLOATS, bfloat16, float16, float32, float64, like, placed, random
 from batch_norm_cases import NATIVE, channels_last, on, steps_of
 from group_norm_cases import Case
+from selection import with_short
 
 import eaves
 from eaves.ops.group_norm import planner, reference
@@ -33,11 +34,18 @@ SMALL = {
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", with_short(SMALL, "flat"))
 def test_a_small_sample_is_read_by_one_launch(backend, name):
     forward, backward = SMALL[name]().check(backend)
     is_rows = backend.kernels != "cpu" and name.startswith(("flat", "short"))
     assert passes_of(forward) + passes_of(backward) == (["rows", "rows_backward"] if is_rows else ["both"] * 2)
+
+
+@pytest.mark.short
+@on("numpy")
+def test_the_cpu_merges_the_parts_of_one_long_group(backend):
+    forward, _ = Case(random((1, 2, 70_000)), 1).check(backend)
+    assert passes_of(forward) == ["reduce", "merge", "apply"]
 
 
 @pytest.mark.parametrize("layout", [lambda x: x, channels_last], ids=["planes", "columns"])

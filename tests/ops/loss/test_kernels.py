@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from backends import FLOATS, LAYOUTS, bfloat16, float16, float32, kernels_of, random
 from loss_cases import FORMULAS, check_loss, targets_for
+from selection import with_short
 
 # Each has the logits, their axis of classes, and the kernel that reads them on a GPU and on the CPU.
 SHAPES = {
@@ -29,7 +30,7 @@ def test_each_kernel_computes_each_formula(backend, shape, formula):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", with_short(SHAPES, "columns"))
 def test_backward_can_write_over_x(backend, shape):
     make, axis, *_ = SHAPES[shape]
     _, backward = check_loss(backend, make(bfloat16), axis, out="x", **FORMULAS["smoothed"] | {"reduction": "mean"})

@@ -120,7 +120,7 @@ def test_the_thread_count_changes_no_bit():
         ((12, 8), {}),
         ((12, 8), {"starts": offsets(2, 0, 7, 3)}),
         ((3, 1, 8), {}),
-        ((3, 6, 8), {"lengths": np.array([6, 0, 2])}),
+        pytest.param((3, 6, 8), {"lengths": np.array([6, 0, 2])}, marks=pytest.mark.short),
         ((3, 0, 8), {}),
     ],
 )

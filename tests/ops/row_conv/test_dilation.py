@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from backends import bfloat16, float32, random
 from row_conv_checks import case, check, gradient_for, offsets, on, transposed
+from selection import with_short
 
 import eaves
 from eaves.ops.row_conv import reference
@@ -135,7 +136,7 @@ def test_a_stream_joins_to_the_whole(backend, lookback):
 
 @GPUS
 @pytest.mark.sanitize
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", with_short(KERNELS, "dilated"))
 def test_garbage_bounds_touch_nothing_else(backend, kernel):
     """The guard bands and the sanitizers see stray accesses."""
     context, lookback, layout = KERNELS[kernel]

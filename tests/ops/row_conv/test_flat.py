@@ -62,6 +62,7 @@ def test_an_infinity_stays_in_its_windows_and_its_sequence(backend):
     check(backend, arguments)
 
 
+@pytest.mark.short
 def test_samples_may_lie_apart_and_the_filter_in_any_way(backend):
     arguments = case((6, 101, 3), 4, 2, bias=LAYOUTS["stepped"](random(3, seed=3)))
     check(backend, arguments | {"x": arguments["x"][::-2, 5:], "weight": LAYOUTS["fortran"](arguments["weight"])})

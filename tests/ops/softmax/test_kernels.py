@@ -172,13 +172,15 @@ def test_small_device(small_device, shape, axis):
     check(small_device, random(shape, scale=4), axis)
 
 
+@pytest.mark.short
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("shape", "axis", "log"),
     [
+        ((70, 2), -1, False),
         ((70, 21), -1, False),
         ((5, 197), -1, True),
-        ((1, 20_001), -1, True),
+        ((1, 33_001), -1, True),
         ((2, 21, 12), 1, False),
         ((700, 16), 0, True),
     ],
