@@ -28,7 +28,8 @@ NATIVE = on("numpy", "torch", "cuda", "cupy")
 def counted_step(x, mean, var, weight, bias, momentum, batches, *, residual=None, activation=None, lengths=None):
     """A training step as the modules take it, for arrays of any kind."""
     state = weight, bias, mean, var, batches, momentum, 1e-5
-    return op.normalize(x, residual, state, activations.lookup(activation), True, lengths)
+    operands, options = op.module_call(x, residual, state, activations.lookup(activation), True, lengths)
+    return op.forward(op.TRAINING, operands, options, return_saved=False)
 
 
 @dataclass

@@ -141,6 +141,8 @@ class Operation:
         implementation = self.implementation
         function = implementation.planner if isinstance(implementation, Planned) else implementation.function
         self.signature = Signature(function, [*implementation.names, *self.second_order], implementation.roles.scalars)
+        self.on_tensors: Any = self
+        """Its `call` takes only tensors, and is cheaper than ours once PyTorch's front end has put itself here."""
         OPERATIONS[self.name] = self
         for observer in observers:
             observer(self)

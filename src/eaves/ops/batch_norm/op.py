@@ -157,7 +157,7 @@ def batch_norm_saved(
 def normalize(x: Any, residual: Any, state: State, activation: Activation, training: bool, lengths: Any = None) -> Any:
     """Batch norm as a module calls it, with the channels on axis 1. Training updates the state."""
     operands, options = module_call(x, residual, state, activation, training, lengths)
-    return (TRAINING if training else INFERENCE).call(operands, (options, False))[0]
+    return (TRAINING if training else INFERENCE).on_tensors.call(operands, (options, False))[0]
 
 
 def module_call(
@@ -165,14 +165,33 @@ def module_call(
 ) -> tuple[Operands, Options]:
     """The operands of `TRAINING` or `INFERENCE`, and its `Options`. A model comes here hundreds of times a step."""
     weight, bias, mean, var, count, momentum, eps = state
-    if not training:
-        count = None
-    options = Options((1,), activation, bool(training), momentum is None and count is not None)
     has_usual_scalars = type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 0 <= eps <= 1
-    if has_usual_scalars and lengths is None and (mean is None) == (var is None):
-        return (x, None, residual, None, weight, bias, mean, var, count, momentum, eps, None), options
+    if has_usual_scalars and lengths is None and (mean is None) is (var is None) and not activation.slope:
+        options = (_TRAINING_OPTIONS if training else _INFERENCE_OPTIONS)[activation.name]
+        return (
+            x,
+            None,
+            residual,
+            None,
+            weight,
+            bias,
+            mean,
+            var,
+            count if training else None,
+            momentum,
+            eps,
+            None,
+        ), options
+    count = count if training else None
+    options = Options((1,), activation, bool(training), momentum is None and count is not None)
     state = weight, bias, mean, var, count, 0.0 if momentum is None else momentum, eps
     return (*checked_operands(x, None, residual, lengths, state, options), None), options
+
+
+_INFERENCE_OPTIONS, _TRAINING_OPTIONS = (
+    {name: Options((1,), activations.restore(name, 0.0), training) for name in activations.ACTIVATIONS}
+    for training in (False, True)
+)
 
 
 def checked_options(channel_axis: Any, activation: Any, training: Any) -> Options:

@@ -25,8 +25,8 @@ def batch_norm_with_alias(
     operands, options = batch_norm.module_call(x, residual, state, activation, True)
     # Only the kernels that make dx take a second gradient.
     if x.requires_grad and (not of_input or (residual is None and _may_alias_input(state[0], state[1]))):
-        return (_ALIAS_OF_X if of_input else _ALIAS_OF_Y).call(operands, (options, False))
-    y, _, _ = batch_norm.TRAINING.call(operands, (options, False))
+        return (_ALIAS_OF_X if of_input else _ALIAS_OF_Y).on_tensors.call(operands, (options, False))
+    y, _, _ = batch_norm.TRAINING.on_tensors.call(operands, (options, False))
     return y, x if of_input else y
 
 
@@ -43,7 +43,7 @@ def group_norm_with_alias(
     if not (x.requires_grad and _may_alias_input(weight, bias)):
         return group_norm.normalize(x, None, weight, bias, groups, eps, activation, dtype), x
     options = group_norm.checked_options(groups, 1, activation)
-    return _GROUP_NORM.call((x, None, None, weight, bias, checked_eps(eps, x)), (options, dtype, False))
+    return _GROUP_NORM.on_tensors.call((x, None, None, weight, bias, checked_eps(eps, x)), (options, dtype, False))
 
 
 def _may_alias_input(weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -82,7 +82,7 @@ def alias_or_tensor(tensor: Tensor, alias: Tensor, flag: Flag) -> Tensor:
 
     A compiled graph exposes no tensor of its own.
     """
-    return alias if alias is tensor or is_compiling() else _CHOICE.call((tensor, alias, flag), ())
+    return alias if alias is tensor or is_compiling() else _CHOICE.on_tensors.call((tensor, alias, flag), ())
 
 
 @composed(scalars=["flag"])

@@ -107,7 +107,7 @@ def normalize(
 ) -> Any:
     """Group norm as a module calls it, with the channels on axis 1."""
     options = checked_options(groups, 1, activation)
-    return FORWARD.call((x, None, residual, weight, bias, checked_eps(eps, x)), (options, dtype, False))[0]
+    return FORWARD.on_tensors.call((x, None, residual, weight, bias, checked_eps(eps, x)), (options, dtype, False))[0]
 
 
 def default_type(x: Any) -> Any:

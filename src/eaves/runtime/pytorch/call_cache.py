@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 
 from eaves.runtime.cache import build_lock, remember
 from eaves.runtime.explain import listeners
@@ -11,7 +10,7 @@ from eaves.runtime.operation import Operation
 from eaves.runtime.pytorch.codegen import define
 from eaves.runtime.pytorch.dynamic_sizes import Family
 from eaves.runtime.pytorch.private import storage
-from eaves.runtime.pytorch.private.modes import has_dispatch_mode, has_forward_ad
+from eaves.runtime.pytorch.private.modes import is_watched
 from eaves.runtime.pytorch.routing import ORDINARY
 from eaves.runtime.signature import Operands, Run
 
@@ -28,7 +27,7 @@ class CallCache:
 
     def find(self, tensors: Operands, options: Hashable) -> Run | None:
         x = tensors[0]
-        if is_dynamo_compiling() or has_dispatch_mode() or has_forward_ad() or type(x) not in ORDINARY:
+        if is_watched() or type(x) not in ORDINARY:
             return None
         for matches, run in self._known.get((options, x.numel(), is_grad_enabled()), ()):
             if matches(*tensors):

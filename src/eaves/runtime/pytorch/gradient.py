@@ -10,7 +10,7 @@ from eaves.runtime import symbolic
 from eaves.runtime.operation import Backward, Operation
 from eaves.runtime.pytorch import versions
 from eaves.runtime.pytorch.codegen import define
-from eaves.runtime.pytorch.private.autograd import autograd_function, saved_tensors_hooks
+from eaves.runtime.pytorch.private.autograd import HAS_CONTEXT_SLOTS, autograd_function, saved_tensors_hooks
 from eaves.runtime.signature import Call, Run
 
 Names = tuple[str | None, ...]
@@ -85,14 +85,14 @@ class Recorder:
         held = [name for name in kept if name in operation.exact or name in signature.scalars]
         saved = [name for name in kept if name not in held]
         saved_inputs = _tuple([name if name in given else "None" for name in saved])
-        first, alias = operation.results[0], operation.alias_of
+        first, alias, zeros = operation.results[0], operation.alias_of, backward.is_collective
         forward_lines = [
             "options, run, operands = pending",
             f"{_tuple(signature.operands)} = operands",
             f"{', '.join(operation.results)} = pending[0] = run(*operands)",
             f"ctx.kept = options, hooks(True) and note({signature.operands[0]}, {saved_inputs}), {_tuple(held)}",
-            f"ctx.save_for_backward({', '.join(saved)})",
-            *([] if backward.is_collective else ["ctx.set_materialize_grads(False)"]),
+            f"ctx.to_save = {_tuple(saved)}" if HAS_CONTEXT_SLOTS else f"ctx.save_for_backward{_tuple(saved)}",
+            f"ctx.materialize_grads = {zeros}" if HAS_CONTEXT_SLOTS else f"ctx.set_materialize_grads({zeros})",
             f"return {first}, {alias}.detach()" if alias else f"return {', '.join(differentiable)}",
         ]
 

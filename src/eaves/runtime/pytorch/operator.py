@@ -28,7 +28,7 @@ class Operator:
     """One operation in all its forms."""
 
     def __init__(self, operation: Operation) -> None:
-        OPERATORS[operation.name] = self
+        OPERATORS[operation.name] = operation.on_tensors = self
         self.operation, self.signature = operation, operation.signature
         self._decomposition, self._native = _resolved(operation.decomposition), _resolved(operation.native)
         self._update = operation.updates and _resolved(operation.updates.function)

@@ -11,6 +11,8 @@ saved_tensors_hooks: Callable[[bool], Any] = look_up("torch._C:_autograd._top_sa
 """Called with True, it returns the hooks that are active, or None."""
 keeps_graph: Callable[[], bool] = look_up("torch._C:_autograd._get_current_graph_task_keep_graph", always)
 """Whether the backward pass that is running retains its graph."""
+HAS_CONTEXT_SLOTS = all([look_up(f"torch._C:_FunctionBase.{name}") for name in ("to_save", "materialize_grads")])  # noqa: C419
+"""Whether those two can be set on a `ctx` directly. Its methods do only that, but each costs a Python call."""
 _HAS_TENSOR_HOOKS = look_up("torch:Tensor._backward_hooks") is not None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from eaves.runtime.pytorch.private import always, look_up
 
@@ -18,6 +19,11 @@ _HAS_EXPORT_FLAG = look_up("torch.compiler:_is_exporting_flag") is not None
 
 def has_forward_ad() -> bool:
     return not _HAS_FORWARD_LEVEL or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether Dynamo, a dispatch mode or forward-mode autograd is active. It is one call, since every launch asks."""
+    return is_dynamo_compiling() or has_dispatch_mode() or not _HAS_FORWARD_LEVEL or forward_ad._current_level >= 0
 
 
 def is_exporting() -> bool:
