@@ -31,7 +31,14 @@ def train_with_every_fusion(rank, group):
 
 def test_a_converted_model_trains_as_the_original_does(ranks):
     fusions = {
-        f"Eaves{name}Backward" for name in ("BatchNormMaxPool", "BatchNormFork", "BatchNormPair", "GroupNormFork")
+        f"Eaves{name}Backward"
+        for name in (
+            "BatchNormMaxPool",
+            "BatchNormWithAliasOfY",
+            "BatchNormWithAliasOfX",
+            "BatchNormPair",
+            "GroupNormWithAlias",
+        )
     }
     for nodes in ranks.run(train_with_every_fusion, size=2):
         assert fusions <= nodes

@@ -95,7 +95,10 @@ def test_a_layout_that_no_kernel_reads_costs_one_copy(call, layout):
         expected = call(x)
     with eaves.explain() as launches:
         y = call(LAYOUTS[layout](x))
-    assert kernels_of(launches) == ["copy", *kernels_of(direct)]
+    found = kernels_of(launches)
+    if call in (CALLS["cross_entropy"], CALLS["log_prob"]):
+        assert found.pop(-2) == "copy"  # A loss is run in both directions, and its backward kernel needs x again.
+    assert found == ["copy", *kernels_of(direct)]
     np.testing.assert_array_equal(y, expected)
     out = LAYOUTS[layout](np.zeros_like(x))
     assert call(x, out=out) is out

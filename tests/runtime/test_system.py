@@ -53,11 +53,11 @@ import ctypes, time
 from llvmlite import ir
 from eaves.runtime.cpu import compiler, pool
 from eaves.runtime.cpu.simd.entry import begin
-from eaves.runtime.cpu.simd.value import F64, Trace
+from eaves.runtime.cpu.simd.value import F64, Emitter
 def emit():
     module = ir.Module()
     begin(module, "now", F64)
-    Trace.builder.ret(pool._now().ir)
+    Emitter.builder.ret(pool._now().ir)
     return str(module)
 now = ctypes.CFUNCTYPE(ctypes.c_double)(*compiler.compiler().load(emit, None, emit, ["now"]))
 before, start, _, stop, after = time.perf_counter(), now(), time.sleep(0.05), now(), time.perf_counter()

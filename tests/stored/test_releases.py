@@ -1,7 +1,10 @@
 """What each release stored still opens, and gives the results that it gave then. store.py writes the files."""
 
 import pickle
+import pickletools
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +83,34 @@ def test_gradients(name, case):
 @every("references")
 def test_reference_to_a_public_name(name, case):
     assert pickle.loads(case) is pkgutil.resolve_name(name)
+
+
+def modules_named_in(data):
+    strings = [argument for _, argument, _ in pickletools.genops(data) if isinstance(argument, str)]
+    return {each for each in strings if each.split(".")[0] == "eaves"}
+
+
+@pytest.mark.parametrize("kind", ["saved_states", "saved_losses", "results"])
+def test_a_new_pickle_names_only_the_module_of_migrations(kind):
+    for name, case in RELEASES["0.2.0"][kind].items():
+        data = pickle.dumps(pickle.loads(case["pickle"]))
+        assert modules_named_in(data) == {"eaves.stored"}
+        check = {"saved_states": test_saved, "saved_losses": test_saved_loss, "results": test_gradients}[kind]
+        check(name, case | {"pickle": data})
+
+
+def test_a_new_pickle_names_a_function_or_a_stream_as_users_do():
+    stream = eaves.RowConvStream(np.ones((3, 2)), lookback=1, activation="silu")
+    assert modules_named_in(pickle.dumps([stream, *(getattr(eaves, name) for name in eaves.__all__)])) == {"eaves"}
+
+
+def test_a_saved_of_a_later_version_is_refused():
+    load, (state,) = eaves.group_norm(np.ones((2, 4)), 2, return_saved=True)[1].__reduce__()
+    with pytest.raises(ValueError, match="needs a later release"):
+        load(state | {"version": state["version"] + 1})
+
+
+def test_an_old_pickle_opens_before_eaves_is_imported_and_without_pytorch():
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).mean.shape, 'torch' in sys.modules)"
+    data = RELEASES["0.1.0"]["saved_states"]["relu"]["pickle"]
+    assert subprocess.check_output([sys.executable, "-c", script], input=data).split() == [b"(4,)", b"False"]

@@ -11,6 +11,8 @@ CALLS = {
     "lrn": lambda x, **options: eaves.lrn(x, 3, 1.0, **options),
     "batch_norm": lambda x, **options: eaves.batch_norm(x, None, None, np.arange(6.0), activation="relu", **options),
     "group_norm": lambda x, **options: eaves.group_norm(x, 2, np.arange(6.0), activation="silu", **options),
+    "cross_entropy": lambda x, **options: _gradient_of_loss(eaves.cross_entropy, x, **options),
+    "log_prob": lambda x, **options: _gradient_of_loss(eaves.log_prob, x, **options),
     "row_conv": lambda x, **options: eaves.row_conv(x, _taps(x), lookback=1, **options),
 }
 
@@ -18,3 +20,11 @@ CALLS = {
 def _taps(x):
     width = x.shape[-1] if hasattr(x, "shape") else SHAPE[-1]
     return np.cos(np.arange(3.0 * width)).reshape(3, width)
+
+
+def _gradient_of_loss(loss, x, **options):
+    """A loss has no result of the size of x, so this runs both directions and returns dx."""
+    shape = x.shape if isinstance(getattr(x, "shape", None), tuple) else SHAPE
+    target = np.indices((shape[0], shape[-1])).sum(0) % 6
+    y, saved = loss(x, target, 1, return_saved=True)
+    return getattr(eaves, f"{loss.__name__}_backward")(y, x, saved, **options)

@@ -74,6 +74,7 @@ def compare_launches(target):
 
     card = object.__new__(cuda.CudaDevice)
     card.limits, card._context, card._current = target, ctypes.c_void_p(), contextlib.nullcontext
+    card._refusal = None
     card._function = lambda variant, _: ctypes.c_void_p(functions.setdefault(variant, len(functions) + 1))
     mock.patch("eaves.runtime.cpu.device.processor", return_value=card).start()
     mock.patch.object(cuda, "_launcher", return_value=SimpleNamespace(bind=bind)).start()

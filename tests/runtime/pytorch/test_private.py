@@ -41,7 +41,9 @@ def without(hidden, resolve=pkgutil.resolve_name, has=hasattr):
     print(hidden, flush=True)
 
 torch.set_num_threads(1)
-import torch._dynamo
+import torch._dynamo, eaves  # Neither looks up a private name, so the forks share them too.
+eaves.softmax([1.0])
+steps(nn.Sequential(nn.Identity(), nn.BatchNorm1d(4)).double()) if DEVICE == "cpu" else None
 for name in NAMES:
     if not os.fork():
         without(name)

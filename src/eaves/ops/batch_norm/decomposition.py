@@ -167,7 +167,7 @@ def update_running_statistics(call: Call, results: Any) -> None:
 
 
 def unversioned(running: Tensor) -> Tensor:
-    """The same memory, for a write that leaves the version alone as the kernels do. A tracer must see the tensor."""
+    """A tensor through which a write leaves the version alone, as the kernels do. A tracer gets `running` itself."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or modes.has_func_transform()
     return running if is_traced or type(running) not in ORDINARY else running.data
 

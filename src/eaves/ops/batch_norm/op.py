@@ -67,7 +67,8 @@ def batch_norm(
         eps: Added to the variance.
         channel_axis: The axis, or the axes, that make up the channels.
         residual: An array like `x`, added before the activation.
-        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu" or "gelu".
+        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu" or
+            "gelu_tanh".
         lengths: Each sample's length, for `x` of shape (N, C, T) or (N, T, C). Padding is left out of the statistics,
             and gives zeros.
         out: Receives the result, and may overlap the inputs. With an int8 `x`, an int8 `out` makes a quantized call.
@@ -165,24 +166,11 @@ def module_call(
 ) -> tuple[Operands, Options]:
     """The operands of `TRAINING` or `INFERENCE`, and its `Options`. A model comes here hundreds of times a step."""
     weight, bias, mean, var, count, momentum, eps = state
-    has_usual_scalars = type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 0 <= eps <= 1
+    count = count if training else None
+    has_usual_scalars = type(momentum) is type(eps) is float and 0 <= momentum <= 1 and 1e-30 <= eps <= 1
     if has_usual_scalars and lengths is None and (mean is None) is (var is None) and not activation.slope:
         options = (_TRAINING_OPTIONS if training else _INFERENCE_OPTIONS)[activation.name]
-        return (
-            x,
-            None,
-            residual,
-            None,
-            weight,
-            bias,
-            mean,
-            var,
-            count if training else None,
-            momentum,
-            eps,
-            None,
-        ), options
-    count = count if training else None
+        return (x, None, residual, None, weight, bias, mean, var, count, momentum, eps, None), options
     options = Options((1,), activation, bool(training), momentum is None and count is not None)
     state = weight, bias, mean, var, count, 0.0 if momentum is None else momentum, eps
     return (*checked_operands(x, None, residual, lengths, state, options), None), options

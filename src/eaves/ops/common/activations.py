@@ -1,6 +1,6 @@
-"""The activations that a layer can fuse: one record each, with its form for every back end.
+"""The activations that a layer can fuse: one record each, with its formulas for every back end.
 
-A new activation is one record here, listed in `ACTIVATIONS`, and its function and gradient in activations.cl. The forms
+A new activation is one record here, listed in `ACTIVATIONS`, and its function and gradient in activations.cl. Formulas
 take their library as the first argument, so that importing this file imports neither PyTorch nor LLVM.
 """
 
@@ -24,10 +24,10 @@ class Keeps(Enum):
     MASK = auto()
     """One bit for each element: whether the gradient is the one at z = 1, which is dy, or the one at z = -1."""
     INPUT = auto()
-    """Its value, which backward computes again."""
+    """The value of z, which backward computes again."""
 
 
-class Form(NamedTuple):
+class Formulas(NamedTuple):
     """An activation written for one back end."""
 
     forward: Callable[..., Any]
@@ -38,19 +38,19 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Activation:
-    """What a layer applies last. It is false if it is the identity."""
+    """The function that a layer applies last. The record of the identity is false."""
 
     name: str | None
     """What users call it."""
     keeps: Keeps = field(compare=False)
     c: str = field(compare=False)
     """The function in activations.cl. A GPU kernel gets it as the constant `ACTIVATION`."""
-    cpu: Form = field(compare=False)
-    """Its library is `eaves.runtime.cpu.simd`."""
-    pytorch: Form = field(compare=False)
-    """Its library is `torch`."""
-    reference: Form = field(compare=False)
-    """In float64. Its library is NumPy, and backward returns an `Expected`."""
+    cpu: Formulas = field(compare=False)
+    """The library of these formulas is `eaves.runtime.cpu.simd`."""
+    pytorch: Formulas = field(compare=False)
+    """The library of these formulas is `torch`."""
+    reference: Formulas = field(compare=False)
+    """The float64 definition. The library is NumPy, and backward returns an `Expected`."""
     steps: tuple[float, ...] = field(default=(), compare=False)
     """The values of z at which the gradient jumps. Within rounding of one, either side is right."""
     slope: float = 0.0
@@ -96,9 +96,9 @@ IDENTITY = Activation(
     name=None,
     keeps=Keeps.NOTHING,
     c="identity",
-    cpu=Form(lambda simd, z, _: z, lambda simd, dy, z, _: dy),
-    pytorch=Form(lambda torch, z, _: z, lambda torch, dy, z, _: dy),
-    reference=Form(lambda np, z, _: z, lambda np, dy, z, _: _single_term(dy)),
+    cpu=Formulas(lambda simd, z, _: z, lambda simd, dy, z, _: dy),
+    pytorch=Formulas(lambda torch, z, _: z, lambda torch, dy, z, _: dy),
+    reference=Formulas(lambda np, z, _: z, lambda np, dy, z, _: _single_term(dy)),
 )
 
 RELU = Activation(
@@ -106,9 +106,9 @@ RELU = Activation(
     keeps=Keeps.MASK,
     c="relu",
     # Each test is false for NaN, which therefore passes through.
-    cpu=Form(lambda simd, z, _: simd.where(z <= 0, 0.0, z), lambda simd, dy, z, _: simd.where(z <= 0, 0.0, dy)),
-    pytorch=Form(lambda torch, z, _: z.relu(), lambda torch, dy, z, _: torch.where(z <= 0, 0, dy)),
-    reference=Form(lambda np, z, _: np.maximum(z, 0), lambda np, dy, z, _: _single_term(np.where(z <= 0, 0, dy))),
+    cpu=Formulas(lambda simd, z, _: simd.where(z <= 0, 0.0, z), lambda simd, dy, z, _: simd.where(z <= 0, 0.0, dy)),
+    pytorch=Formulas(lambda torch, z, _: z.relu(), lambda torch, dy, z, _: torch.where(z <= 0, 0, dy)),
+    reference=Formulas(lambda np, z, _: np.maximum(z, 0), lambda np, dy, z, _: _single_term(np.where(z <= 0, 0, dy))),
     steps=(0,),
 )
 
@@ -121,9 +121,9 @@ RELU6 = Activation(
     name="relu6",
     keeps=Keeps.MASK,
     c="relu6",
-    cpu=Form(lambda simd, z, _: simd.where(z <= 0, 0.0, simd.where(z >= 6, 6.0, z)), _relu6_backward),
-    pytorch=Form(lambda torch, z, _: torch.nn.functional.relu6(z), _relu6_backward),
-    reference=Form(lambda np, z, _: np.clip(z, 0, 6), lambda *arguments: _single_term(_relu6_backward(*arguments))),
+    cpu=Formulas(lambda simd, z, _: simd.where(z <= 0, 0.0, simd.where(z >= 6, 6.0, z)), _relu6_backward),
+    pytorch=Formulas(lambda torch, z, _: torch.nn.functional.relu6(z), _relu6_backward),
+    reference=Formulas(lambda np, z, _: np.clip(z, 0, 6), lambda *arguments: _single_term(_relu6_backward(*arguments))),
     steps=(0, 6),
 )
 
@@ -140,9 +140,9 @@ LEAKY_RELU = Activation(
     name="leaky_relu",
     keeps=Keeps.MASK,
     c="leaky_relu",
-    cpu=Form(_leaky_relu, _leaky_relu_backward),
-    pytorch=Form(lambda torch, z, slope: torch.nn.functional.leaky_relu(z, slope), _leaky_relu_backward),
-    reference=Form(_leaky_relu, lambda *arguments: _single_term(_leaky_relu_backward(*arguments))),
+    cpu=Formulas(_leaky_relu, _leaky_relu_backward),
+    pytorch=Formulas(lambda torch, z, slope: torch.nn.functional.leaky_relu(z, slope), _leaky_relu_backward),
+    reference=Formulas(_leaky_relu, lambda *arguments: _single_term(_leaky_relu_backward(*arguments))),
     steps=(0,),
     slope=0.01,
 )
@@ -162,9 +162,9 @@ HARDSWISH = Activation(
     name="hardswish",
     keeps=Keeps.INPUT,
     c="hardswish",
-    cpu=Form(lambda simd, z, _: z * simd.minimum(simd.maximum((z + 3) * (1 / 6), 0.0), 1.0), _hardswish_backward),
-    pytorch=Form(lambda torch, z, _: torch.nn.functional.hardswish(z), _hardswish_backward),
-    reference=Form(lambda np, z, _: z * (np.clip(z + 3, 0, 6) / 6), _hardswish_backward_reference),
+    cpu=Formulas(lambda simd, z, _: z * simd.minimum(simd.maximum((z + 3) * (1 / 6), 0.0), 1.0), _hardswish_backward),
+    pytorch=Formulas(lambda torch, z, _: torch.nn.functional.hardswish(z), _hardswish_backward),
+    reference=Formulas(lambda np, z, _: z * (np.clip(z + 3, 0, 6) / 6), _hardswish_backward_reference),
     steps=(-3, 3),
 )
 
@@ -185,12 +185,12 @@ SILU = Activation(
     name="silu",
     keeps=Keeps.INPUT,
     c="silu",
-    cpu=Form(lambda simd, z, _: z / simd.sigmoid_denominator(z), _silu_backward_cpu),
-    pytorch=Form(
+    cpu=Formulas(lambda simd, z, _: z / simd.sigmoid_denominator(z), _silu_backward_cpu),
+    pytorch=Formulas(
         lambda torch, z, _: torch.nn.functional.silu(z),
         lambda torch, dy, z, _: dy * z.sigmoid() * (1 + z * (-z).sigmoid()),
     ),
-    reference=Form(np.errstate(all="ignore")(lambda np, z, _: z / (1 + np.exp(-z))), _silu_backward_reference),
+    reference=Formulas(np.errstate(all="ignore")(lambda np, z, _: z / (1 + np.exp(-z))), _silu_backward_reference),
 )
 
 
@@ -218,9 +218,9 @@ GELU = Activation(
     name="gelu",
     keeps=Keeps.INPUT,
     c="gelu",
-    cpu=Form(lambda simd, z, _: z * normal.distribution(simd, z)[0], _gelu_backward_cpu),
-    pytorch=Form(lambda torch, z, _: torch.nn.functional.gelu(z), _gelu_backward_pytorch),
-    reference=Form(np.errstate(all="ignore")(lambda np, z, _: z * _normal_cdf(z)), _gelu_backward_reference),
+    cpu=Formulas(lambda simd, z, _: z * normal.distribution(simd, z)[0], _gelu_backward_cpu),
+    pytorch=Formulas(lambda torch, z, _: torch.nn.functional.gelu(z), _gelu_backward_pytorch),
+    reference=Formulas(np.errstate(all="ignore")(lambda np, z, _: z * _normal_cdf(z)), _gelu_backward_reference),
 )
 
 # GELU's tanh form is z * (1 + tanh(u)) / 2, with u = sqrt(2 / pi) * (z + 0.044715 * z**3). That sum cancels where z is
@@ -265,11 +265,11 @@ GELU_TANH = Activation(
     name="gelu_tanh",
     keeps=Keeps.INPUT,
     c="gelu_tanh",
-    cpu=Form(
+    cpu=Formulas(
         lambda simd, z, _: z / simd.sigmoid_denominator(z * simd.fma(z * z, _CUBIC, _LINEAR)), _gelu_tanh_backward_cpu
     ),
-    pytorch=Form(lambda torch, z, _: z * _logit_and_derivative(torch, z)[0].sigmoid(), _gelu_tanh_backward_pytorch),
-    reference=Form(_gelu_tanh_reference, _gelu_tanh_backward_reference),
+    pytorch=Formulas(lambda torch, z, _: z * _logit_and_derivative(torch, z)[0].sigmoid(), _gelu_tanh_backward_pytorch),
+    reference=Formulas(_gelu_tanh_reference, _gelu_tanh_backward_reference),
 )
 
 ACTIVATIONS = {each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH)}

@@ -1,5 +1,5 @@
 // The sum of a row's exponentials, taken relative to the row's maximum. Softmax and the losses share it, and
-// exp_sum.py is its twin for the CPU.
+// exp_sum.py is its counterpart for the CPU.
 //
 // The maximum's own term is exactly 1. Beside it, a sum would lose the digits of the small terms, and those digits are
 // the whole log-probability of a dominant entry. So terms of 1 are counted apart, and the result is the sum's *excess*

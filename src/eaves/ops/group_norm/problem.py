@@ -21,10 +21,10 @@ class Statistics(NamedTuple):
 
     mean: View
     var: View
-    """Both have a number for each group of each sample."""
+    """The mean and the variance have a number for each group of each sample."""
     weight: View
     bias: View
-    """Both have a number for each channel. They are copies, so a later step of an optimizer does not reach them."""
+    """The weight and the bias are copies, so a later step of an optimizer does not change them."""
 
     @staticmethod
     def size(samples: int, groups: int, channels: int) -> int:

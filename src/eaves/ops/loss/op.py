@@ -226,7 +226,8 @@ def checked_target(target: Any, x: Any, options: Options, classes: float | None 
         return planner.checked_target(target, options, classes)
     import torch
 
-    import eaves.runtime.arrays.tensor as tensors
+    import eaves.runtime.arrays.tensor as arrays
+    import eaves.runtime.pytorch.tensors as tensors
 
     if isinstance(target, torch.Tensor):
         if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
@@ -235,7 +236,8 @@ def checked_target(target: Any, x: Any, options: Options, classes: float | None 
             return target
     if torch.compiler.is_compiling():
         return torch.as_tensor(target, device=x.device)
-    return tensors.to_tensor(name, planner.checked_target(target, options, classes), x.device)
+    tensors.floats("x", x, x)  # A nested tensor has no number of classes to compare with.
+    return arrays.to_tensor(name, planner.checked_target(target, options, classes), x.device)
 
 
 def may_overwrite(x: Any) -> bool:

@@ -56,7 +56,7 @@ class Statistics(NamedTuple):
     """What forward saves of each row. The last two are saved only where an option needs them."""
 
     maximum: Any
-    """That of x."""
+    """The largest element of the row of x."""
     log_sum: Any
     """The logarithm of the sum of `exp(z - max(z))`. It is NaN where the target is no class."""
     mass: Any = 1.0
@@ -68,7 +68,7 @@ class Statistics(NamedTuple):
 PARTIAL_FIELDS = 8
 """How many numbers describe a part of a row: see `Partial` in gpu/partial.cl."""
 MAXIMUM, EXCESS, HITS = 0, 1, 6
-"""The places of three of them."""
+"""The positions of three of those numbers."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Scalars(NamedTuple):
     label_smoothing: Any
     z_loss: Any
     sign: Any
-    """It is -1 for a log-probability."""
+    """The sign of the result: 1 for a loss, and -1 for a log-probability."""
 
 
 class Results(NamedTuple):
@@ -170,7 +170,7 @@ class Problem:
 
     @property
     def views(self) -> list[View]:
-        """Those with an axis of classes."""
+        """The views that have an axis of classes: x, and in backward dx."""
         return [self.x] if self.dx is None else [self.x, self.dx]
 
     @property

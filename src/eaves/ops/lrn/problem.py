@@ -134,7 +134,7 @@ class Stage(IntEnum):
     """What a `Pass` makes of its sums. axis_pass.cl has the same values."""
 
     SUMS = 0
-    """It writes them to `out`, for the pass along the window's next axis."""
+    """This stage writes the sums to `out`, for the pass along the window's next axis."""
     RESULT = 1
     """From `x`, it writes y to `out`, and the scale to `extra` if that is wanted."""
     TERMS = 2

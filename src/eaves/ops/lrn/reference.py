@@ -61,7 +61,7 @@ def lrn_backward(
 
 
 class _Window(NamedTuple):
-    """It shares nothing with the planners' window, so that a fault there cannot hide."""
+    """The definition's own window. It shares no code with the planners' one, so a fault there cannot hide."""
 
     before: int
     after: int

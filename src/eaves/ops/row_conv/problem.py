@@ -111,7 +111,7 @@ class Problem:
     sequences: Sequences
     x: View
     weight: View
-    """Its shape is `(context, width)`."""
+    """The weight has the shape `(context, width)`."""
     lookback: int
     bias: View | None = None
     state: View | None = None

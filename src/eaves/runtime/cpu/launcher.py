@@ -30,7 +30,7 @@ from eaves.runtime.cpu.simd.entry import (
     begin,
     call,
 )
-from eaves.runtime.cpu.simd.value import I64, Trace, unify
+from eaves.runtime.cpu.simd.value import I64, Emitter, unify
 from eaves.runtime.plan import Tasks
 
 _LEAST_BYTES_PER_THREAD = 96 << 10
@@ -112,7 +112,7 @@ def _emit() -> str:
     next_word, threads, openmp = given.reader(given.read(_TABLE)), given.read(_THREADS), given.read(_OPENMP)
     for _ in loop(given.read(_LAUNCHES)):
         size = HEADER_WORDS + next_word()
-        block = Words(Trace.builder.alloca(I64, size.ir))
+        block = Words(Emitter.builder.alloca(I64, size.ir))
         work, tasks, nbytes, useful = next_word(), next_word(), next_word(), minimum(next_word(), threads)
         for word in loop(HEADER_WORDS, size):
             block.write(word, next_word() + given.read(_SLOTS + next_word()))
@@ -129,5 +129,5 @@ def _emit() -> str:
                 call(openmp, *unify(*system.openmp_arguments(work, block.address, team)))
             else:
                 lead(block)
-    Trace.builder.ret_void()
+    Emitter.builder.ret_void()
     return str(module)

@@ -18,7 +18,7 @@ from eaves.runtime.cache import build_lock
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.simd import Value, Var, intrinsic, local_array, loop, repeat_while, when
 from eaves.runtime.cpu.simd.entry import HELPERS, MAILBOXES, WORK, Words, begin, call
-from eaves.runtime.cpu.simd.value import F64, I32, Trace
+from eaves.runtime.cpu.simd.value import F64, I32, Emitter
 from eaves.runtime.dtypes import int64
 from eaves.runtime.stacks import start_thread
 
@@ -106,7 +106,7 @@ def _emit_serve() -> str:
             _work(Words.at(offer))
             mailbox.compare_and_swap(0, offer + _TAKEN, _EMPTY)
             deadline.set(_now() + _SPIN_SECONDS)
-    Trace.builder.ret_void()
+    Emitter.builder.ret_void()
     return str(module)
 
 

@@ -16,7 +16,7 @@ from eaves.runtime.arrays.kind import Runner
 from eaves.runtime.cpu.compiler import compiler
 from eaves.runtime.cpu.simd import Array, Value, Var, intrinsic, local_array, loop, when, where
 from eaves.runtime.cpu.simd.entry import Words, begin
-from eaves.runtime.cpu.simd.value import I32, I64, Trace
+from eaves.runtime.cpu.simd.value import I32, I64, Emitter
 from eaves.runtime.dtypes import DType, float32, int64
 from eaves.runtime.plan import Scalar
 from eaves.runtime.view import View, ceil_div
@@ -115,7 +115,7 @@ def _emit() -> str:
 
     with when(has_switched):
         _driver("cuCtxPopCurrent_v2", _address(current))
-    Trace.builder.ret(status.ir)
+    Emitter.builder.ret(status.ir)
     return str(module)
 
 
@@ -128,4 +128,4 @@ def _words(pointer: Any) -> Array:
 
 
 def _address(words: Array) -> Value:
-    return Value(Trace.builder.ptrtoint(words.pointer, I64))
+    return Value(Emitter.builder.ptrtoint(words.pointer, I64))

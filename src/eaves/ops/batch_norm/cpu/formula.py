@@ -44,7 +44,7 @@ class Channels:
     running_mean: Any = None
     running_var: Any = None
     batches_tracked: Array | None = None
-    """It is given only if the momentum is 1 / this."""
+    """The count of batches is given only if the momentum is 1 / that count."""
     momentum: Any = None
     eps: Any = None
     dweight: Array | None = None

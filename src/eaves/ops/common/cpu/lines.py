@@ -42,7 +42,7 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class Lines:
-    """The same part of each tensor."""
+    """One run of elements, at the same place in each of a call's tensors."""
 
     formula: Formula
     tensors: dict[str, Array]

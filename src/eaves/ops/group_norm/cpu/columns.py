@@ -124,7 +124,7 @@ class _Tile:
             yield first + member, start - part.left, stop - part.left
 
     def _coefficients(self, *, corrected: bool) -> Array:
-        """Those of each column."""
+        """The coefficients of each column."""
         table = local_array((5 if corrected and self.part.lines.is_backward else 3, TILE))
         for group, start, stop in self._groups():
             shared = self.groups.read(group, corrected=corrected)

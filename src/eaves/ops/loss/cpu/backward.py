@@ -1,4 +1,4 @@
-"""The backward kernels, which are element-wise once a row's statistics are known. gpu/gradient.cl is the twin."""
+"""The backward kernels, which are element-wise once a row's statistics are known. See also gpu/gradient.cl."""
 
 import math
 from collections.abc import Iterable

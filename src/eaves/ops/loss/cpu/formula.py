@@ -73,7 +73,7 @@ class Target(NamedTuple):
 
     is_ignored: Value
     at: Value
-    """Its place in the part, in 32 bits. It is -1 where another part has it, or none."""
+    """The position of the target in this part of the row, in 32 bits, or -1 if the part does not hold it."""
 
     @staticmethod
     def of(targets: Array, row: Span | Value, sizes: Sizes, start: Any = 0, length: Any = 0) -> "Target":

@@ -1,4 +1,4 @@
-"""The end of every forward kernel: from a row's sums to its results. gpu/results.cl is the twin."""
+"""The end of every forward kernel: from a row's sums to its results. gpu/results.cl is the counterpart."""
 
 import math
 from operator import add

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
         return x.at(*self.plane).narrow(1, self.first_class, self.classes)
 
     def columns(self, x: Array) -> Array:
-        """The same, from an array of `(*planes, classes, rows)`."""
+        """The part of the tile's rows in an array of `(*planes, classes, rows)`."""
         return x.at(*self.plane).narrow(0, self.first_class, self.classes)
 
     def weight_at(self, weight: Array | None, index: Any) -> Value:

@@ -1,5 +1,5 @@
 // What every kernel of the losses shares: their arguments, where a row lies, and how far a logit lies below its row's
-// maximum. cpu/formula.py is the twin of the arithmetic.
+// maximum. cpu/formula.py is the counterpart of the arithmetic.
 #include "../../common/exp_sum.cl"
 
 // The axes that count rows, of which there are OUTER: their shape, and each array's strides.

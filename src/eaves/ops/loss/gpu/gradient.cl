@@ -1,4 +1,4 @@
-// The gradient of a row, which is element-wise once forward's statistics are known. cpu/gradient.py is the twin.
+// The gradient of a row, which is element-wise once forward's statistics are known. cpu/backward.py is the counterpart.
 //
 //     dx = slope * (exp(gap) * (level + tilt * gap) - (at the target) hit - (under label smoothing) spread * weight)
 #include "formula.cl"

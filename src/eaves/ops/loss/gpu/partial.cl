@@ -1,4 +1,4 @@
-// The sums over a part of a row, and how they merge. cpu/partial.py is the twin.
+// The sums over a part of a row, and how they merge. cpu/partial.py is the counterpart.
 //
 // A thread reads a chunk of its row, raises its maximum, and sums the chunk's terms below that. Then it merges what it
 // had so far. So x is read once, and no sum runs long enough to drift. All terms of a sum have one sign.

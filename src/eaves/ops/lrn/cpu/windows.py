@@ -54,7 +54,7 @@ class Windows:
     """The windows round one piece of the lines. Positions in a line count from that piece's start."""
 
     window: Window
-    """Its axes are the outer ones."""
+    """The part of the window that runs along the outer axes."""
     shape: Sequence[Value]
     origin: Value
     """Where the piece starts."""

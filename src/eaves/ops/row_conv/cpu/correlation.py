@@ -28,7 +28,7 @@ class Taps(NamedTuple):
     context: Any
     lookback: Any
     dilation: Any
-    """It is None for neighbouring taps."""
+    """The dilation is None where the taps are adjacent."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Reach:
     count: Value
     before: Value
     after: Value
-    """They reach so many rows before and after a result."""
+    """`before` and `after` say how many rows the taps reach on each side of a result."""
     dilation: Value | None
     block: int
     is_deep: bool

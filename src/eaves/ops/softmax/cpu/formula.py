@@ -1,4 +1,4 @@
-"""The arithmetic of softmax on the CPU, which every kernel shares. gpu/formula.cl is its twin.
+"""The arithmetic of softmax on the CPU, which every kernel shares. gpu/formula.cl is its counterpart.
 
 A row is summarised by its `shift` (the maximum, where the formula subtracts it) and its `total`. In backward, x is the
 forward result.

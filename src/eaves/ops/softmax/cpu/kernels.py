@@ -49,7 +49,7 @@ _PREFETCH_BYTES = 4096
 
 @dataclass(frozen=True, eq=False)
 class _Arrays:
-    """The same part of the input, its gradient (in backward) and the output."""
+    """One part of the input, with the matching parts of dy (in backward) and of the output."""
 
     x: Array
     dy: Array | None

@@ -1,5 +1,5 @@
 // The arithmetic of softmax, log-softmax and their gradients, which every kernel here shares. cpu/formula.py is its
-// twin. In backward, x is the forward result.
+// counterpart. In backward, x is the forward result.
 //
 // Each formula reduces a row to a Summary, and then maps the row's elements with it.
 #include "../../common/exp_sum.cl"

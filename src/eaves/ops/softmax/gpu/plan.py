@@ -52,7 +52,7 @@ class _Kernel(NamedTuple):
     """A kernel that is set up for one problem, and can be launched in any phase."""
 
     launch: Callable[[int, View | None], None]
-    """Its arguments are the phase and the summaries."""
+    """`launch` takes the phase and the summaries."""
     parts: int
     """How many summaries it makes of each row."""
     most_summaries: int

@@ -19,8 +19,8 @@ from eaves.runtime.cpu.simd.value import (
     I64,
     POINTER,
     VOID,
+    Emitter,
     Operand,
-    Trace,
     Value,
     convert,
     declared,
@@ -120,7 +120,7 @@ class Array:
             self.at(*leading, last).store_bits(None, encode(value, self.dtype))
 
     def load(self, span: Span | None = None, fill: float = 0.0) -> Value:
-        value = decode(self.load_bits(span), self.dtype, self.loads_as or scalar_type(Trace.real))
+        value = decode(self.load_bits(span), self.dtype, self.loads_as or scalar_type(Emitter.real))
         return value if span is None or fill == 0 else span.where(value, fill)
 
     def load_integers(self, span: Span | None = None) -> Value:
@@ -132,16 +132,16 @@ class Array:
         assert self.ndim == (span is not None)
         element = scalar_type(self.dtype)
         if span is None:
-            return Value(Trace.builder.load(self.pointer, typ=element))
+            return Value(Emitter.builder.load(self.pointer, typ=element))
         vector = shaped(element, lanes())
         if span.mask is None and self.has_unit_stride:
-            return Value(Trace.builder.load(self.at(span.start).pointer, typ=vector, align=self.dtype.itemsize))
+            return Value(Emitter.builder.load(self.at(span.start).pointer, typ=vector, align=self.dtype.itemsize))
         name = "llvm.masked.load" if self.has_unit_stride else "llvm.masked.gather"
         return intrinsic(name, vector, *self._lanes(span, lanes()), Value(ir.Constant(vector, None)))
 
     def store_bits(self, span: Span | None, bits: Value) -> None:
         assert self.ndim == (span is not None)
-        builder = Trace.builder
+        builder = Emitter.builder
         if span is None:
             builder.store(bits.ir, self.pointer)
         elif span.mask is None and self.has_unit_stride:
@@ -165,26 +165,26 @@ class Array:
 
     def to_alignment(self) -> Value:
         """How many elements lie before the first that starts an aligned vector."""
-        address = Value(Trace.builder.ptrtoint(self.pointer, I64))
+        address = Value(Emitter.builder.ptrtoint(self.pointer, I64))
         return (-address & (lanes() * self.dtype.itemsize - 1)) // self.dtype.itemsize
 
     def _address(self, offset: Index) -> Any:
-        return Trace.builder.gep(self.pointer, [convert(offset, I64, None).ir], source_etype=scalar_type(self.dtype))
+        return Emitter.builder.gep(self.pointer, [convert(offset, I64, None).ir], source_etype=scalar_type(self.dtype))
 
     def _lanes(self, span: Span, count: int) -> tuple[Value, Value, Value]:
         """The address or addresses, alignment and mask that LLVM's masked intrinsics take."""
         address = Value(self.at(span.start).pointer)
         if not self.has_unit_stride:
             offsets = iota(count).cast(I64) * (self.strides[0] * self.dtype.itemsize)
-            numbers = offsets + Value(Trace.builder.ptrtoint(address.ir, I64))
-            address = Value(Trace.builder.inttoptr(numbers.ir, shaped(POINTER, count)))
+            numbers = offsets + Value(Emitter.builder.ptrtoint(address.ir, I64))
+            address = Value(Emitter.builder.inttoptr(numbers.ir, shaped(POINTER, count)))
         return address, Value(I32(self.dtype.itemsize)), convert(1, BOOL, count) if span.mask is None else span.mask
 
 
 def local_array(shape: int | Sequence[int], dtype: DType | None = None) -> Array:
     """A thread's private array, of reals by default. A large one lies on the heap: stacks may be small."""
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    dtype, builder = Trace.real if dtype is None else dtype, Trace.allocations
+    dtype, builder = Emitter.real if dtype is None else dtype, Emitter.allocations
     nbytes = ceil_div(math.prod(shape) * dtype.itemsize, ALIGNMENT) * ALIGNMENT
     if nbytes <= _MOST_STACK_BYTES:
         memory = builder.alloca(ir.ArrayType(scalar_type(dtype), math.prod(shape)))
@@ -193,7 +193,7 @@ def local_array(shape: int | Sequence[int], dtype: DType | None = None) -> Array
         block = builder.call(declared("malloc", ir.FunctionType(POINTER, [I64])), [I64(nbytes + ALIGNMENT)])
         skip = builder.and_(builder.neg(builder.ptrtoint(block, I64)), I64(ALIGNMENT - 1))
         memory = builder.gep(block, [skip], source_etype=I8)
-        Trace.heap_arrays.append(block)
+        Emitter.heap_arrays.append(block)
     return Array(memory, dtype, shape, contiguous_strides(shape))
 
 

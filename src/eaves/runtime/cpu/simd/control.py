@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from eaves.runtime.cpu.simd.value import Operand, Trace, Value, Var
+from eaves.runtime.cpu.simd.value import Emitter, Operand, Value, Var
 
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    with Trace.builder.if_then(condition.ir):
+    with Emitter.builder.if_then(condition.ir):
         yield
 
 
 def branches(condition: Value) -> Iterator[bool]:
     """Emit the loop's body twice: for when the condition holds (yielding True), and for when it does not."""
-    with Trace.builder.if_else(condition.ir) as (then, otherwise):
+    with Emitter.builder.if_else(condition.ir) as (then, otherwise):
         with then:
             yield True
         with otherwise:
@@ -23,7 +23,7 @@ def branches(condition: Value) -> Iterator[bool]:
 
 @contextmanager
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
-    builder = Trace.builder
+    builder = Emitter.builder
     test, body, done = (builder.append_basic_block(name) for name in ("test", "body", "done"))
     builder.branch(test)
     builder.position_at_end(test)

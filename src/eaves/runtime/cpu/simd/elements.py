@@ -12,7 +12,7 @@ from eaves.runtime.cpu.simd.value import (
     I16,
     I32,
     I64,
-    Trace,
+    Emitter,
     Value,
     intrinsic,
     maximum,
@@ -61,7 +61,7 @@ def _to_bfloat16(value: Value) -> Value:
 
 def _from_float16(stored: Value) -> Value:
     if machine().converts_float16:
-        return Value(Trace.builder.fpext(stored.bitcast(_HALF).ir, shaped(F32, stored.count)))
+        return Value(Emitter.builder.fpext(stored.bitcast(_HALF).ir, shaped(F32, stored.count)))
     bits = stored.cast(I32)
     shifted = (bits & 0x7FFF) << 13
     # The product moves the exponent's bias, and normalizes subnormals.
@@ -71,7 +71,7 @@ def _from_float16(stored: Value) -> Value:
 
 def _to_float16(value: Value) -> Value:
     if machine().converts_float16:
-        return Value(Trace.builder.fptrunc(value.ir, shaped(_HALF, value.count))).bitcast(I16)
+        return Value(Emitter.builder.fptrunc(value.ir, shaped(_HALF, value.count))).bitcast(I16)
     size = abs(value)
     bits = size.bitcast(I32)
     normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13

@@ -14,8 +14,8 @@ from eaves.runtime.cpu.simd.value import (
     I64,
     POINTER,
     VOID,
+    Emitter,
     Operand,
-    Trace,
     Value,
     Var,
     convert,
@@ -45,16 +45,16 @@ def trace(launch: Launch) -> str:
     """The LLVM module for a launch, and for all others whose arguments have the same forms."""
     assert not isinstance(launch.code, GpuKernel)
     module = ir.Module()
-    Trace.real = launch.real
+    Emitter.real = launch.real
 
     block, words = Words(begin(module, "work").args[0]), count(HEADER_WORDS)
     arguments = {name: _unpack(value, lambda: block.read(next(words))) for name, value in launch.arguments.items()}
     launch.code(_tasks(block), **arguments, **launch.constants)
     if machine().is_x86:
         intrinsic("llvm.x86.sse.sfence", VOID)  # Non-temporal stores are not ordered otherwise.
-    for pointer in Trace.heap_arrays:
+    for pointer in Emitter.heap_arrays:
         intrinsic("free", VOID, Value(pointer))
-    Trace.builder.ret_void()
+    Emitter.builder.ret_void()
     return str(module)
 
 
@@ -66,17 +66,17 @@ class Words:
 
     @staticmethod
     def at(address: Value) -> "Words":
-        return Words(Trace.builder.inttoptr(address.ir, POINTER))
+        return Words(Emitter.builder.inttoptr(address.ir, POINTER))
 
     @property
     def address(self) -> Value:
-        return Value(Trace.builder.ptrtoint(self.pointer, I64))
+        return Value(Emitter.builder.ptrtoint(self.pointer, I64))
 
     def read(self, word: Operand) -> Value:
-        return Value(Trace.builder.load(self._pointer_to(word), typ=I64))
+        return Value(Emitter.builder.load(self._pointer_to(word), typ=I64))
 
     def write(self, word: Operand, value: Operand) -> None:
-        Trace.builder.store(_word(value), self._pointer_to(word))
+        Emitter.builder.store(_word(value), self._pointer_to(word))
 
     def reader(self, first: Value) -> Callable[[], Value]:
         """Gives the next word each time that the emitted code comes by."""
@@ -90,19 +90,19 @@ class Words:
         return read_next
 
     def read_shared(self, word: Operand) -> Value:
-        return Value(Trace.builder.load_atomic(self._pointer_to(word), "seq_cst", 8, typ=I64))
+        return Value(Emitter.builder.load_atomic(self._pointer_to(word), "seq_cst", 8, typ=I64))
 
     def add(self, word: Operand, amount: Value) -> Value:
         """Gives the old value."""
-        return Value(Trace.builder.atomic_rmw("add", self._pointer_to(word), amount.ir, "seq_cst"))
+        return Value(Emitter.builder.atomic_rmw("add", self._pointer_to(word), amount.ir, "seq_cst"))
 
     def compare_and_swap(self, word: Operand, expected: Operand, new: Operand) -> Value:
         """Gives whether the word held what was expected, and so was changed."""
-        outcome = Trace.builder.cmpxchg(self._pointer_to(word), _word(expected), _word(new), "seq_cst")
-        return Value(Trace.builder.extract_value(outcome, 1))
+        outcome = Emitter.builder.cmpxchg(self._pointer_to(word), _word(expected), _word(new), "seq_cst")
+        return Value(Emitter.builder.extract_value(outcome, 1))
 
     def _pointer_to(self, word: Operand) -> Any:
-        return Trace.builder.gep(self.pointer, [_word(word)], source_etype=I64)
+        return Emitter.builder.gep(self.pointer, [_word(word)], source_etype=I64)
 
 
 def _word(number: Operand) -> Any:
@@ -114,16 +114,16 @@ def begin(module: Any, name: str, result: Any = VOID) -> Any:
     function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
     function.attributes.add("nounwind")
     first, body = function.append_basic_block("allocations"), function.append_basic_block("start")
-    Trace.allocations, Trace.builder = ir.IRBuilder(first), ir.IRBuilder(body)
-    Trace.heap_arrays = []
-    Trace.allocations.position_before(Trace.allocations.branch(body))
+    Emitter.allocations, Emitter.builder = ir.IRBuilder(first), ir.IRBuilder(body)
+    Emitter.heap_arrays = []
+    Emitter.allocations.position_before(Emitter.allocations.branch(body))
     return function
 
 
 def call(address: Value, *arguments: Value) -> None:
     """Call the function at this address, which returns nothing."""
     signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
-    Trace.builder.call(Trace.builder.inttoptr(address.ir, signature.as_pointer()), [each.ir for each in arguments])
+    Emitter.builder.call(Emitter.builder.inttoptr(address.ir, signature.as_pointer()), [each.ir for each in arguments])
 
 
 def _tasks(block: Words) -> Iterator[Value]:
@@ -136,7 +136,7 @@ def _tasks(block: Words) -> Iterator[Value]:
 
 def _unpack(argument: Argument, next_word: Callable[[], Value]) -> Any:
     if isinstance(argument, View):
-        pointer = Trace.builder.inttoptr(next_word().ir, POINTER)
+        pointer = Emitter.builder.inttoptr(next_word().ir, POINTER)
         shape = [next_word() for _ in argument.shape]
         strides: list[Any] = [next_word() for _ in argument.strides]
         if _has_unit_stride(argument):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 
 from llvmlite import ir
 
-from eaves.runtime.cpu.simd.value import I64, Operand, Trace, Value, constant_vector, unify
+from eaves.runtime.cpu.simd.value import I64, Emitter, Operand, Value, constant_vector, unify
 
 
 def shuffle(first: Value, order: Iterable[int], second: Operand = 0) -> Value:
     """The lanes that `order` names. Those of `second` are numbered after those of `first`."""
     a, b = unify(first, second)
-    return Value(Trace.builder.shuffle_vector(a.ir, b.ir, constant_vector(list(order)).ir))
+    return Value(Emitter.builder.shuffle_vector(a.ir, b.ir, constant_vector(list(order)).ir))
 
 
 def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
@@ -24,4 +24,4 @@ def across(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
 
 def bitmask(truths: Value) -> Value:
     """A vector of truth values as one integer, the first lane in its lowest bit."""
-    return Value(Trace.builder.bitcast(truths.ir, ir.IntType(truths.count))).cast(I64, signed=False)
+    return Value(Emitter.builder.bitcast(truths.ir, ir.IntType(truths.count))).cast(I64, signed=False)

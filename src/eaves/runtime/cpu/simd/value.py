@@ -16,8 +16,8 @@ BOOL, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, F64, POINTER, VOID = ir.FloatType(), ir.DoubleType(), ir.PointerType(), ir.VoidType()
 
 
-class Trace:
-    """The kernel being emitted. There is one at a time, under the build lock."""
+class Emitter:
+    """The state of the kernel that is being emitted. There is one at a time, under the build lock."""
 
     builder: Any
     allocations: Any
@@ -29,22 +29,22 @@ class Trace:
 
 
 def real_type() -> DType:
-    return Trace.real
+    return Emitter.real
 
 
 def lanes() -> int:
     """How many reals a vector holds."""
-    return Trace.registers_per_vector * machine().vector_bytes // Trace.real.itemsize
+    return Emitter.registers_per_vector * machine().vector_bytes // Emitter.real.itemsize
 
 
 @contextmanager
 def interleaved(registers: int) -> Iterator[None]:
     """Inside, a vector is this many registers wide. Their instructions alternate, which hides latency."""
-    Trace.registers_per_vector = registers
+    Emitter.registers_per_vector = registers
     try:
         yield
     finally:
-        Trace.registers_per_vector = 1
+        Emitter.registers_per_vector = 1
 
 
 def scalar_type(dtype: DType) -> Any:
@@ -59,7 +59,7 @@ def shaped(element: Any, count: int | None) -> Any:
 def _arithmetic(on_integers: str, on_floats: str = "", *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         a, b = unify(other, self) if swapped else unify(self, other)
-        return Value(getattr(Trace.builder, on_floats if a.is_float else on_integers)(a.ir, b.ir))
+        return Value(getattr(Emitter.builder, on_floats if a.is_float else on_integers)(a.ir, b.ir))
 
     return method
 
@@ -67,7 +67,7 @@ def _arithmetic(on_integers: str, on_floats: str = "", *, swapped: bool = False)
 def _comparison(symbol: str) -> Callable[[Value, Any], Any]:
     def method(self: Value, other: Operand) -> Value:
         a, b = unify(self, other)
-        builder = Trace.builder
+        builder = Emitter.builder
         on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         return Value((on_floats if a.is_float else builder.icmp_signed)(symbol, a.ir, b.ir))
 
@@ -112,19 +112,19 @@ class Value:
             name = "fptosi"
         else:
             name = "trunc" if element.width < self.element.width else "sext" if signed else "zext"
-        return Value(getattr(Trace.builder, name)(self.ir, shaped(element, self.count)))
+        return Value(getattr(Emitter.builder, name)(self.ir, shaped(element, self.count)))
 
     def bitcast(self, element: Any) -> Value:
-        return Value(Trace.builder.bitcast(self.ir, shaped(element, self.count)))
+        return Value(Emitter.builder.bitcast(self.ir, shaped(element, self.count)))
 
     def __getitem__(self, lane: int) -> Value:
-        return Value(Trace.builder.extract_element(self.ir, I32(lane)))
+        return Value(Emitter.builder.extract_element(self.ir, I32(lane)))
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth at compile time: use when(), branches() or where()")
 
     def __neg__(self) -> Value:
-        return Value(Trace.builder.fneg(self.ir)) if self.is_float else 0 - self
+        return Value(Emitter.builder.fneg(self.ir)) if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -156,18 +156,18 @@ class Var(Value):
     def __init__(self, initial: Operand) -> None:
         (first,) = unify(initial)
         self.type = first.type
-        self._slot = Trace.allocations.alloca(self.type)
+        self._slot = Emitter.allocations.alloca(self.type)
         self.set(first)
 
     @property
     def ir(self) -> Any:
-        return Trace.builder.load(self._slot, typ=self.type)
+        return Emitter.builder.load(self._slot, typ=self.type)
 
     def get(self) -> Value:
         return Value(self.ir)
 
     def set(self, value: Operand) -> None:
-        Trace.builder.store(convert(value, self.element, self.count).ir, self._slot)
+        Emitter.builder.store(convert(value, self.element, self.count).ir, self._slot)
 
     def __iadd__(self, other: Operand) -> Var:
         self.set(self + other)
@@ -187,8 +187,8 @@ def convert(operand: Operand, element: Any, count: int | None) -> Value:
         return value
     assert value.count is None, f"a vector of {value.count} lanes meets one of {count}"
     empty = ir.Constant(shaped(element, count), ir.Undefined)
-    first = Trace.builder.insert_element(empty, value.ir, I32(0))
-    return Value(Trace.builder.shuffle_vector(first, empty, ir.Constant(shaped(I32, count), None)))
+    first = Emitter.builder.insert_element(empty, value.ir, I32(0))
+    return Value(Emitter.builder.shuffle_vector(first, empty, ir.Constant(shaped(I32, count), None)))
 
 
 def unify(*operands: Operand) -> list[Value]:
@@ -198,7 +198,7 @@ def unify(*operands: Operand) -> list[Value]:
     if F64 in elements or F32 in elements:
         element = F64 if F64 in elements else F32
     elif any(isinstance(operand, float) for operand in operands):
-        element = scalar_type(Trace.real)
+        element = scalar_type(Emitter.real)
     else:
         element = max(elements, key=lambda integer: integer.width, default=I64)
     count = next((value.count for value in values if value.count), None)
@@ -206,7 +206,7 @@ def unify(*operands: Operand) -> list[Value]:
 
 
 def real(operand: Operand) -> Value:
-    return convert(operand, scalar_type(Trace.real), operand.count if isinstance(operand, Value) else None)
+    return convert(operand, scalar_type(Emitter.real), operand.count if isinstance(operand, Value) else None)
 
 
 def splat(operand: Operand, count: int | None = None) -> Value:
@@ -227,7 +227,7 @@ def constant_vector(numbers: Sequence[int]) -> Value:
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     a, b = unify(if_true, if_false)
     a, b = (convert(value, a.element, a.count or condition.count) for value in (a, b))
-    return Value(Trace.builder.select(condition.ir, a.ir, b.ir))
+    return Value(Emitter.builder.select(condition.ir, a.ir, b.ir))
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -244,7 +244,7 @@ def minimum(a: Operand, b: Operand) -> Value:
 
 def declared(name: str, signature: Any) -> Any:
     """An outside function, declared once in the module."""
-    module = Trace.builder.module
+    module = Emitter.builder.module
     return module.globals.get(name) or ir.Function(module, signature, name)
 
 
@@ -253,4 +253,4 @@ def intrinsic(name: str, result: Any, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     if name.startswith("llvm.") and not name.startswith("llvm.x86."):
         name += "." + "".join(filter(str.isalnum, str(signature)))
-    return Value(Trace.builder.call(declared(name, signature), [argument.ir for argument in arguments]))
+    return Value(Emitter.builder.call(declared(name, signature), [argument.ir for argument in arguments]))
