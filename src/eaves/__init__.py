@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 from eaves import stored as _stored  # noqa: F401
 from eaves.ops.batch_norm.op import batch_norm, batch_norm_backward, batch_norm_saved
 from eaves.ops.group_norm.op import group_norm, group_norm_backward
+from eaves.ops.layer_norm.op import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from eaves.ops.loss.op import cross_entropy, cross_entropy_backward, log_prob, log_prob_backward
 from eaves.ops.lrn.op import lrn, lrn_backward
 from eaves.ops.row_conv.op import row_conv, row_conv_backward
@@ -25,12 +26,16 @@ __all__ = [
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "log_prob",
     "log_prob_backward",
     "log_softmax",
     "log_softmax_backward",
     "lrn",
     "lrn_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "row_conv",
     "row_conv_backward",
     "set_num_threads",

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from eaves.ops.common.norm import Gradients
+from eaves.ops.layer_norm.op import LayerNormGradients
 from eaves.ops.row_conv.op import RowConvGradients
 from eaves.runtime import dtypes
 from eaves.runtime.saved import VERSION, Saved
@@ -32,6 +33,7 @@ _SAVED_TYPES = {
     "batch_norm_backward": "eaves.ops.batch_norm.op:BatchNormSaved",
     "batch_norm_over_ranks_backward": "eaves.distributed.normalization:BatchNormSaved",
     "group_norm_backward": "eaves.ops.group_norm.op:GroupNormSaved",
+    "layer_norm_backward": "eaves.ops.layer_norm.op:LayerNormSaved",
     "loss_backward": "eaves.ops.loss.op:LossSaved",
 }
 """By the name of the backward operation. Importing the module declares that operation."""
@@ -42,7 +44,7 @@ def load_gradients(name: str, *gradients: Any) -> Any:
     return _GRADIENT_TYPES[name](*gradients)
 
 
-_GRADIENT_TYPES = {"norm": Gradients, "row_conv": RowConvGradients}
+_GRADIENT_TYPES = {"norm": Gradients, "layer_norm": LayerNormGradients, "row_conv": RowConvGradients}
 for _name, _type in _GRADIENT_TYPES.items():
     copyreg.pickle(_type, partial(lambda name, gradients: (load_gradients, (name, *gradients)), _name))
 

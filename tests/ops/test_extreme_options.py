@@ -59,7 +59,7 @@ def lrn(backend, dtype, **options):
 
 def norm(name, backend, dtype, **options):
     x, _, dy = inputs(dtype)
-    arguments = [np.zeros(6, dtype), np.ones(6, dtype)] if name == "batch_norm" else [3]
+    arguments = [np.zeros(6, dtype), np.ones(6, dtype)] if name == "batch_norm" else [5 if name == "layer_norm" else 3]
     options |= {"return_saved": True} | ({"training": True} if name == "batch_norm" else {})
     held = [backend.put(each) if isinstance(each, np.ndarray) else each for each in arguments]
     y, saved = getattr(eaves, name)(backend.put(x), *held, **options)
@@ -92,7 +92,7 @@ FUNCTIONS = {
     "capped": partial(loss, "cross_entropy", softcap=30.0),
     "log_prob": partial(loss, "log_prob", return_entropy=True),
     "lrn": lrn,
-    **{name: partial(norm, name) for name in ("batch_norm", "group_norm")},
+    **{name: partial(norm, name) for name in ("batch_norm", "group_norm", "layer_norm")},
     "row_conv": row_conv,
 }
 OPTIONS = {
@@ -104,6 +104,7 @@ OPTIONS = {
     "lrn": ["alpha", "beta", "k", "size"],
     "batch_norm": ["eps", "momentum", "slope"],
     "group_norm": ["eps", "slope"],
+    "layer_norm": ["eps", "slope"],
     "row_conv": ["accumulate", "slope", "dilation", "lookback"],
 }
 

@@ -35,6 +35,7 @@ LAYERS = {
     "lrn with its scale": lambda x, w: eaves.lrn(x, 3, 1.0, return_scale=True)[1],
     "batch_norm": lambda x, w: eaves.batch_norm(x, weight=w, residual=x.cos(), activation="relu"),
     "group_norm": lambda x, w: eaves.group_norm(x, 2, w, activation="silu"),
+    "layer_norm": lambda x, w: eaves.layer_norm(x, CHANNELS, w, axis=1, activation="relu"),
     "cross_entropy": lambda x, w: eaves.cross_entropy(x, classes(x), 1, reduction="none"),
     "row_conv": lambda x, w: eaves.row_conv(x.mT, torch.stack([w, -w]), lookback=1, bias=w),
 }

@@ -12,6 +12,7 @@ from backends import bfloat16, float32, random
 import eaves
 from eaves.ops.batch_norm import reference as batch_norm
 from eaves.ops.group_norm import reference as group_norm
+from eaves.ops.layer_norm import reference as layer_norm
 from eaves.ops.loss import reference as loss
 from eaves.ops.lrn import reference as lrn
 from eaves.ops.row_conv import reference as row_conv
@@ -102,6 +103,16 @@ def test_group_norm(torch_backend, shape, channels_last):
     data.check(y, expected)
     gradients = group_norm.group_norm_backward(data.block, data.block, expected_saved)
     data.check(eaves.group_norm_backward(data.x, data.x, saved).dx, gradients.dx)
+
+
+@pytest.mark.parametrize("shape", [(7, 1000), (3, 24, 1024)])
+def test_layer_norm(torch_backend, shape):
+    data = Repeated(torch_backend, shape)
+    y, saved = eaves.layer_norm(data.x, shape[1], axis=1, return_saved=True)
+    expected, expected_saved = layer_norm.layer_norm(data.block, shape[1], axis=1, return_saved=True)
+    data.check(y, expected)
+    gradients = layer_norm.layer_norm_backward(data.block, data.block, expected_saved)
+    data.check(eaves.layer_norm_backward(data.x, data.x, saved).dx, gradients.dx)
 
 
 def test_row_conv(torch_backend):

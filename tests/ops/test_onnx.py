@@ -42,6 +42,17 @@ def group_norm(backend, x, weight, bias, num_groups=None, epsilon=1e-5):
     return [backend.get(eaves.group_norm(backend.put(x), groups, backend.put(weight), backend.put(bias), epsilon))]
 
 
+def layer_norm(backend, x, weight, bias, axis=-1, epsilon=1e-5):
+    held = backend.put(x), x.shape[axis:], backend.put(weight), backend.put(bias)
+    y, saved = eaves.layer_norm(*held, epsilon, return_saved=True)
+    mean, var = (np.expand_dims(backend.get(each), tuple(range(-weight.ndim, 0))) for each in (saved.mean, saved.var))
+    return [backend.get(y), mean, 1 / np.sqrt(var + epsilon)]
+
+
+def rms_norm(backend, x, weight, axis=-1, epsilon=1e-5):
+    return [backend.get(eaves.rms_norm(backend.put(x), x.shape[axis:], backend.put(weight), epsilon))]
+
+
 def causal_conv(backend, x, weight, bias=None, state=None, activation=b"none", dilation=1):
     lookback = (weight.shape[2] - 1) * dilation
     taps = np.zeros((*weight.shape[:2], lookback + 1), weight.dtype)
@@ -66,6 +77,8 @@ OPERATORS = {
     "BatchNormalization": ("batch_normalization", batch_norm),
     "GroupNormalization": ("groupnormalization", group_norm),
     "InstanceNormalization": ("instance_normalization", group_norm),
+    "LayerNormalization": ("layernormalization", layer_norm),
+    "RMSNormalization": ("rmsnormalization", rms_norm),
     "CausalConvWithState": ("causal_conv_with_state", causal_conv),
 }
 

@@ -13,6 +13,7 @@ CALLS = {
     "group_norm": lambda x, **options: eaves.group_norm(x, 2, np.arange(6.0), activation="silu", **options),
     "cross_entropy": lambda x, **options: _gradient_of_loss(eaves.cross_entropy, x, **options),
     "log_prob": lambda x, **options: _gradient_of_loss(eaves.log_prob, x, **options),
+    "layer_norm": lambda x, **options: eaves.layer_norm(x, 6, np.arange(6.0), axis=1, **options),
     "row_conv": lambda x, **options: eaves.row_conv(x, _taps(x), lookback=1, **options),
 }
 

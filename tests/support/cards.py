@@ -72,7 +72,7 @@ def plan_workloads(workloads):
     ):
         for workload in workloads:
             layer = layer_of(workload)
-            inputs = {name: _aligned_like_x(layer) for name in (*layer.tensors, "dy")}
+            inputs = {name: _aligned_like_x(layer) for name in (*layer.tensors, *layer.upstream)}
             inputs |= layer.parameters(np.random.default_rng(0))
             for card in CARDS.values():
                 idle.target = card

@@ -33,6 +33,7 @@ def layers(device):
         "residual": lambda x: eaves.batch_norm(x, weight=weight, residual=x.detach().clone(), activation="relu"),
         "frozen": lambda x: eaves.batch_norm(x, mean, var, weight.detach(), activation="relu"),
         "group_norm": lambda x: eaves.group_norm(x, 4, weight, activation="silu"),
+        "layer_norm": lambda x: eaves.layer_norm(x, CHANNELS, weight, axis=1, skip=x.detach().clone()),
         "softmax": lambda x: eaves.softmax(x, 1),
         "loss": lambda x: eaves.cross_entropy(x, targets(x), 1),
         "lrn": lambda x: eaves.lrn(x, 3, 1.0),

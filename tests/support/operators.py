@@ -28,6 +28,7 @@ def opcheck(function, *, with_autograd=True):
             "batch_norm",
             "batch_norm_training",
             "group_norm",
+            "layer_norm",
             "loss",
             "lrn",
             "row_conv",

@@ -134,6 +134,19 @@ def group_norm() -> Iterator[Call]:
     yield Call(_group_norm, (1 << 16, 320), "float16", options={"groups": 32})
 
 
+def _layer_norm(like_x: Callable[[], np.ndarray], rms: bool = False, skip: bool = False) -> None:
+    x, name = like_x(), "rms_norm" if rms else "layer_norm"
+    options = {"axis": 1, "skip": like_x() if skip else None, "return_sum": True, "return_saved": True}
+    _, s, saved = getattr(eaves, name)(x, x.shape[1], _vector(x.shape[1]), **options)
+    getattr(eaves, f"{name}_backward")(like_x(), s, saved, dsum=like_x() if skip else None)
+
+
+def layer_norm() -> Iterator[Call]:
+    for shape in [(1 << 18, 96), (8192, 768), (4096, 777), (4096, 4096), (512, 32768), (4, 1 << 20), (8, 192, 56, 56)]:
+        yield Call(_layer_norm, shape, "float32")
+        yield Call(_layer_norm, shape, "bfloat16", options={"rms": True, "skip": True})
+
+
 def batch_norm() -> Iterator[Call]:
     shapes = [(256, 64, 112, 112), (256, 256, 14, 14), (256, 2048, 7, 7), (64, 65, 17, 17), (64, 3, 56, 56)]
     for layout, dtype in [("contiguous", "float32"), ("channels_last", "bfloat16")]:
@@ -192,4 +205,4 @@ def pool() -> Iterator[Call]:
         yield Call(_pool, (256, 64, 112, 112), "bfloat16", "channels_last", {"is_max": is_max})
 
 
-CALLS = {calls.__name__: calls for calls in (softmax, loss, lrn, batch_norm, group_norm, row_conv, pool)}
+CALLS = {calls.__name__: calls for calls in (softmax, loss, lrn, batch_norm, group_norm, layer_norm, row_conv, pool)}

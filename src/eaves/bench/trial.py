@@ -29,7 +29,7 @@ class Trial:
         stored_shape, axes = tuple(layer.shape[axis] for axis in order), tuple(np.argsort(order).tolist())
         self.parameters = layer.parameters(np.random.default_rng(0))
         self.inputs: Arrays = {name: device.upload(host) for name, host in self.parameters.items()}
-        for seed, name in enumerate([*layer.tensors, "dy"], start=1):
+        for seed, name in enumerate([*layer.tensors, *layer.upstream], start=1):
             if name not in self.parameters:
                 self.inputs[name] = device.tile(_random_block(seed, layer.dtype), stored_shape, axes)
         self._slices = layer.sample_slices(SAMPLE_SIZE)
@@ -38,27 +38,29 @@ class Trial:
     def eaves(self) -> Contender:
         if self.device.has_tensors:
             return self.with_autograd(self.layer.forward)
-        return Contender(partial(self.layer.forward, self.inputs), partial(self.layer.train, self.inputs))
+        return Contender(lambda: _first(self.layer.forward(self.inputs)), partial(self.layer.train, self.inputs))
 
     def with_autograd(self, forward: Callable[[Arrays], Array]) -> Contender:
         from torch.autograd import grad
 
         leaves = [self.inputs[name].detach().requires_grad_() for name in self.layer.differentiable]
         inputs = self.inputs | dict(zip(self.layer.differentiable, leaves, strict=True))
-        names = ["y", *self._gradient_names]
+        names = ["y", *(f"d{name}" for name in self.layer.differentiable)]
+        upstream = [inputs[name] for name in self.layer.upstream]
 
         def train() -> Arrays:
-            y = forward(inputs)
-            return dict(zip(names, (y, *grad(y, leaves, inputs["dy"])), strict=True))
+            results = forward(inputs)
+            return dict(zip(names, (_first(results), *grad(results, leaves, upstream)), strict=True))
 
-        return Contender(partial(forward, self.inputs), train)
+        return Contender(lambda: _first(forward(self.inputs)), train)
 
     def check(self, contender: Contender) -> None:
         """Raise `AssertionError` unless every result obeys the accuracy rule."""
         y = self._sample("y", contender.forward())
         if contender.train and "train" in self.layer.passes:
             results = contender.train()
-            found = {name: self._sample(name, results[name]) for name in ("y", *self._gradient_names)}
+            names = ["y", *(f"d{name}" for name in self.layer.checked_on(self._slices))]
+            found = {name: self._sample(name, results[name]) for name in names}
             self._expected = self._sampled_layer.train(self._sampled_inputs, self.layer.reference, found["y"])
             if not np.array_equal(y, found["y"]):
                 _assert_close("y outside training", y, self._expected["y"])
@@ -76,15 +78,11 @@ class Trial:
             if not error <= PEER_TOLERANCE * np.abs(value).sum():
                 raise AssertionError(f"{name} is off by {error / np.abs(value).sum():.0%} on average.")
 
-    @property
-    def _gradient_names(self) -> list[str]:
-        return [f"d{name}" for name in self.layer.differentiable]
-
     @cached_property
     def _expected(self) -> dict[str, Expected]:
         """`check` replaces this with gradients that follow the `y` under test."""
         layer = self._sampled_layer
-        y = layer.forward(self._sampled_inputs, layer.reference)
+        y = _first(layer.forward(self._sampled_inputs, layer.reference))
         return layer.train(self._sampled_inputs, layer.reference, y.value) if "train" in layer.passes else {"y": y}
 
     @cached_property
@@ -99,6 +97,10 @@ class Trial:
         part = array if is_small else array[self._slices]
         host = part if isinstance(part, np.ndarray) else self.device.download(part)
         return self.layer.sample_small(name, host, self._slices) if is_small else np.ascontiguousarray(host)
+
+
+def _first(results: Any) -> Any:
+    return results[0] if type(results) is tuple else results
 
 
 @cache

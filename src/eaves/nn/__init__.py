@@ -10,6 +10,7 @@ from eaves.nn.conversion import convert, revert  # noqa: E402
 from eaves.nn.fusion.blocks import _load_fused_graph, _new_fused_block  # noqa: E402, F401
 from eaves.nn.fusion.classes import _new_derived  # noqa: E402, F401
 from eaves.nn.group_norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d  # noqa: E402
+from eaves.nn.layer_norm import LayerNorm, RMSNorm  # noqa: E402
 from eaves.nn.loss import CrossEntropyLoss  # noqa: E402
 from eaves.nn.lrn import LocalResponseNorm  # noqa: E402
 from eaves.nn.report import summary  # noqa: E402
@@ -26,8 +27,10 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LayerNorm",
     "LocalResponseNorm",
     "LogSoftmax",
+    "RMSNorm",
     "RowConv",
     "Softmax",
     "SyncBatchNorm",

@@ -29,6 +29,11 @@ def compute_type(*dtypes: DType) -> DType:
     return float64 if float64 in dtypes else float32
 
 
+def promoted(first: DType, second: DType) -> DType:
+    """The type of a sum of two floats. NumPy has none for float16 and bfloat16, and PyTorch gives float32."""
+    return first if first == second else compute_type(first, second)
+
+
 def native(dtype: DType) -> tuple[DType, bool]:
     """The type in this machine's byte order, and whether it was in the other."""
     return (dtype, False) if dtype.isnative else (dtype.newbyteorder(), True)

@@ -40,6 +40,13 @@ def test_a_record_lists_its_steps_and_says_if_a_bit_is_enough(activation):
     assert (set(gradient(Z)) == {1, *gradient(np.array([-1.0]))}) == (activation.keeps is Keeps.MASK)
 
 
+def test_the_pytorch_form_of_gelu_tanh_does_not_overflow():
+    torch = pytest.importorskip("torch")
+    z, form = torch.tensor([-3e38, 3e38]), activations.GELU_TANH.pytorch
+    assert form.forward(torch, z, 0.0).tolist() == z.relu().tolist()
+    assert form.backward(torch, torch.ones(2), z, 0.0).tolist() == [0, 1]
+
+
 def test_the_c_form_of_gelu_has_the_fitted_coefficients():
     text = Path(activations.__file__).with_suffix(".cl").read_text()
     written = re.search(r"coefficients\[\] = \{(.*)\}", text)[1].replace("f", "").split(",")

@@ -21,6 +21,8 @@ FUNCTIONS = {
     "batch_norm": lambda x: eaves.batch_norm(x, residual=x.contiguous()),
     "frozen batch_norm": lambda x: eaves.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])),
     "group_norm": lambda x: eaves.group_norm(x, 1, residual=x.contiguous()),
+    "layer_norm": lambda x: eaves.layer_norm(x, x.shape[1], axis=1, skip=x.contiguous(), return_sum=True)[1],
+    "rms_norm": lambda x: eaves.rms_norm(x, x.shape[2], skip=x.contiguous()),
     "row_conv": lambda x: eaves.row_conv(x, x.new_ones(3, x.shape[2]), lookback=1),
     "row_conv_backward": lambda x: eaves.row_conv_backward(x, x, x.new_ones(3, x.shape[2]), lookback=1).dx,
 }

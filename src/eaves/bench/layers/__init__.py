@@ -9,6 +9,7 @@ from eaves.bench.layers.base import Arrays, Layer, Workload
 from eaves.bench.layers.batch_norm import BatchNorm
 from eaves.bench.layers.conv1d import CausalConv1d, DecodeStep, Depthwise
 from eaves.bench.layers.group_norm import GroupNorm
+from eaves.bench.layers.layer_norm import LayerNorm
 from eaves.bench.layers.loss import CrossEntropy, LogProb
 from eaves.bench.layers.lrn import Lrn
 from eaves.bench.layers.row_conv import RowConv
@@ -23,6 +24,7 @@ LAYERS: dict[str, type[Layer]] = {
         Lrn,
         BatchNorm,
         GroupNorm,
+        LayerNorm,
         RowConv,
         CrossEntropy,
         LogProb,

@@ -81,6 +81,11 @@ class Layer(ABC):
         return ["x"]
 
     @property
+    def upstream(self) -> list[str]:
+        """The gradients that backward gets, one for each result of forward. Several results come as a tuple."""
+        return ["dy"]
+
+    @property
     def differentiable(self) -> list[str]:
         return self.tensors
 
@@ -145,6 +150,10 @@ class Layer(ABC):
         axes = self.independent_axes
         channels = np.arange(host.shape[-1]).reshape([self.shape[axis] for axis in axes])
         return host[..., channels[tuple(slices[axis] for axis in axes)].ravel()]
+
+    def checked_on(self, slices: Slices) -> list[str]:
+        """The inputs whose gradients the definition can give from `x[slices]` alone."""
+        return self.differentiable
 
     def on_sample(self, slices: Slices) -> "Layer":
         """The layer that the definition computes on `x[slices]`."""

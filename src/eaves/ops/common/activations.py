@@ -244,7 +244,7 @@ def _gelu_tanh_backward_cpu(simd: Any, dy: Any, z: Any, _: Any) -> Any:
 
 def _gelu_tanh_backward_pytorch(torch: Any, dy: Any, z: Any, _: float) -> Any:
     logit, derivative = _logit_and_derivative(torch, z)
-    return dy * logit.sigmoid() * (1 + (-logit).sigmoid() * z * derivative)
+    return dy * (logit.sigmoid() + logit.sigmoid() * (-logit).sigmoid() * z * derivative)
 
 
 @np.errstate(all="ignore")

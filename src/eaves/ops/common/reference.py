@@ -1,4 +1,4 @@
-"""A norm and its gradients in float64. Batch and group norm differ only in which values share a mean."""
+"""A norm and its gradients in float64. Batch, group and layer norm differ only in which values share a mean."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,6 +55,8 @@ class Layer:
     compute_type: DTypeLike
     is_coupled: bool = True
     """Whether the statistics are those of x, so that the gradient flows through them."""
+    centres: bool = True
+    """Whether the mean is one of those statistics. In RMS norm it is the constant 0."""
 
     @property
     def drift(self) -> Floats:
@@ -104,8 +106,8 @@ class Layer:
         normal = centred / self.deviation
         dnormal, size = self.weight * dz.value, np.abs(self.weight) * dz.size
         if self.is_coupled:
-            dnormal = dnormal - (total(dnormal) + normal * total(dnormal * normal)) / count
-            size = size + (total(size) + np.abs(normal) * total(size * np.abs(normal))) / count
+            dnormal = dnormal - (self.centres * total(dnormal) + normal * total(dnormal * normal)) / count
+            size = size + (self.centres * total(size) + np.abs(normal) * total(size * np.abs(normal))) / count
         return Gradients(
             Expected(masked(dnormal / self.deviation), masked(size / self.deviation)),
             Expected(channel_total(dz.value * normal), channel_total(dz.size * np.abs(normal))),

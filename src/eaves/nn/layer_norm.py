@@ -1,0 +1,72 @@
+"""The layer and RMS norm modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eaves.nn.inputs import is_channels_last, is_ordinary
+from eaves.ops.common import activations
+from eaves.ops.common.norm import checked_eps
+from eaves.ops.layer_norm import op
+from eaves.ops.layer_norm.planner import Arrays
+from eaves.ops.layer_norm.problem import Options
+from eaves.runtime import checks
+from eaves.runtime.pytorch.tensors import float_type
+
+_RMS_NORM_KEEPS_ANY_ORDER = torch.__version__ < "2.9"
+"""Later versions of PyTorch's RMS norm keep only the channels-last order. Its layer norm keeps none."""
+
+
+class _Norm:
+    normalized_shape: tuple[int, ...]
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        skip: Tensor | None = None,
+        activation: activations.Argument = None,
+        dtype: torch.dtype | None = None,
+        return_sum: bool = False,
+    ) -> Any:
+        """Return `activation(norm(input + skip))`, and with `return_sum` the sum after it.
+
+        The arguments and errors are those of `eaves.layer_norm`. The result has the memory order of PyTorch's.
+        """
+        module: Any = self
+        record, centres = activations.lookup(activation), isinstance(self, nn.LayerNorm)
+        if has_kernel(input, self.normalized_shape) and (skip is None or is_ordinary(skip)):
+            bias, eps = (
+                (module.bias, checked_eps(module.eps, input))
+                if centres
+                else (None, op.rms_eps(module.eps, input, skip))
+            )
+            arrays = Arrays(input, None, skip, module.weight, bias, eps)
+            options = Options(tuple(self.normalized_shape), None, centres, record)
+            return op.normalize(arrays, options, dtype, return_sum, is_contiguous=gives_contiguous(input, centres))
+        if is_ordinary(input):
+            checks.shape("skip", skip, input.shape)
+        s = input if skip is None else input + skip
+        y = record.pytorch.forward(torch, super().forward(s), record.slope)  # type: ignore[misc]
+        y = y if dtype is None else y.to(float_type("dtype", dtype))
+        return (y, s) if return_sum else y
+
+
+class LayerNorm(_Norm, nn.LayerNorm):
+    """`torch.nn.LayerNorm`, computed by `eaves.layer_norm`."""
+
+
+class RMSNorm(_Norm, nn.RMSNorm):
+    """`torch.nn.RMSNorm`, computed by `eaves.rms_norm`."""
+
+
+def has_kernel(x: Any, normalized_shape: tuple[int, ...]) -> bool:
+    """Any other input goes to PyTorch, which has an implementation for it or words its own error."""
+    count = len(normalized_shape)
+    return is_ordinary(x) and x.is_floating_point() and count > 0 and x.shape[-count:] == normalized_shape
+
+
+def gives_contiguous(x: Tensor, centres: bool) -> bool:
+    """Whether PyTorch's function does. Otherwise its result has the memory order of x."""
+    return centres or not (_RMS_NORM_KEEPS_ANY_ORDER or is_channels_last(x.stride()))
