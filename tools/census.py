@@ -80,9 +80,9 @@ class _Recorder(TorchDispatchMode):
         if step.name in _NORMS or ends_frozen_norm:
             self.norms.append(step)
             self._is_in_frozen_norm = False
-        if operator.namespace == "eaves" and step.name in ("batch_norm", "group_norm"):
+        if operator.namespace == "eaves" and step.name in ("batch_norm", "batch_norm_training", "group_norm"):
             names = [argument.name for argument in operator._schema.arguments]
-            if args[names.index("activation")] is not None:
+            if args[names.index("activation_name")] is not None:
                 self.fused += 1
             elif args[names.index("residual")] is None:
                 self.norms.append(step)

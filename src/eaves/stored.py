@@ -1,4 +1,4 @@
-"""Reads what Eaves has pickled. This is the one private name in a new pickle, and the one home of migrations.
+"""Reads what Eaves has pickled. This is the one home of migrations.
 
 A pickle names each class and function by its module. Importing Eaves makes the names that earlier releases stored
 resolve again, so plain `pickle.load` and `torch.load` open their files. Nothing here imports PyTorch.
@@ -111,6 +111,32 @@ def _norm_state(operation: str, operands: State, options: State, shape: Any, act
 
 def _type_name(dtype: Any) -> str | None:
     return None if dtype is None else dtypes.float_type("dtype", dtype).name
+
+
+# Releases 0.1 and 0.2 pickled a converted block as its class and a recipe for deriving another. Their converted layers
+# are modules of `eaves.nn`, which still load as they are.
+
+
+def _new_old_block(block_class: type, recipe: str = "rewrite") -> Any:
+    """An empty module, for pickle to fill."""
+    if recipe in ("frozen", "stochastic_depth"):  # Its parent's rewritten code now knows such a layer by its class.
+        return object.__new__(block_class)
+    if recipe == "norm_act" and block_class.__name__ == "SyncBatchNormAct":
+        return resolve_name("eaves.nn:_new_synchronized")(block_class)
+    return resolve_name("eaves.nn:_new_block")(block_class, ["forward"])
+
+
+def look_up_in_nn(name: str) -> Any:
+    """The names that are gone from `eaves.nn`, which `import eaves` does not load."""
+    return _look_up("eaves.nn", {"_new_derived": _new_old_block, "_new_fused_block": _new_old_block}, name)
+
+
+def forget_old_marks(attributes: State) -> None:
+    """Remove what `convert` of release 0.2 left among a module's attributes."""
+    attributes.pop("_eaves_left_alone", None)
+    given_loss = resolve_name("eaves.compat:causal_lm_loss")
+    if attributes.pop("_eaves_gave_loss", False) and attributes.get("_loss_function") is given_loss:
+        del attributes["_loss_function"]
 
 
 def _moved(layer: str, *names: str) -> dict[str, Any]:

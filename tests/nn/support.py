@@ -1,7 +1,7 @@
 """Small networks, and the comparison of a converted one with its original."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import eaves.nn
-from eaves.runtime.pytorch.operator import Operator
+from eaves.nn.fusion.rules import sizes
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -82,38 +82,41 @@ def original_and_converted(model, **options):
     return original, eaves.nn.convert(copy.deepcopy(original), **options)
 
 
-@contextmanager
-def norm_calls():
-    """Collect what each call of one of our norms is asked to do as well, such as "add+relu"."""
-    calls, call = [], Operator.call
+def norm_calls(launches):
+    """What each forward of a norm among these launches does as well, such as "add+relu"."""
+    calls = []
+    for launch in launches:
+        given = {name for name, value in launch.arguments.items() if value is not None}
+        if {"x", "out", "slope"} <= given and "state" not in launch.arguments and "dy" not in given:
+            constants = vars(launch)["constants"]  # No vector width changes the activation, so one run is enough.
+            activation = constants["formula"].activation.name if "formula" in constants else constants["ACTIVATION"]
+            calls.append(
+                "+".join(filter(None, ["residual" in given and "add", activation != "identity" and activation]))
+            )
+    return calls
 
-    def spy(path, tensors, options):
-        name = (path.operation.base or path.operation).name
-        if name in (
-            "batch_norm",
-            "batch_norm_training",
-            "batch_norm_over_ranks",
-            "batch_norm_paired",
-            "batch_norm_statistics",
-            "group_norm",
-        ):
-            named = path.signature.call_type(*tensors, *options)
-            calls.append("+".join(filter(None, [named.residual is not None and "add", named.options.activation.name])))
-        return call(path, tensors, options)
 
-    with mock.patch.object(Operator, "call", spy):
-        yield calls
+def as_large_on(device):
+    """Every tensor on this device takes the paths of a large one on a GPU. A CPU then runs their decompositions."""
+    return mock.patch.multiple(sizes, DEVICE_TYPE=device, FEWEST_ELEMENTS=1) if device else nullcontext()
 
 
 def train_once(model, *inputs, **options):
     """All that one step lets a caller see: outputs, inputs afterwards, gradients and state."""
+    step, _ = _train(model, inputs, options)
+    return step
+
+
+def _train(model, inputs, options):
     torch.manual_seed(1)
     leaves = [x.detach().clone().requires_grad_() for x in inputs]
     given = [leaf.clone() for leaf in leaves]  # Not leaves, so that the model may write to them.
-    outputs = tree_leaves(model(*given, **options))
+    with eaves.explain() as launches:
+        outputs = tree_leaves(model(*given, **options))
     loss = sum(y.sin().sum() for y in outputs if torch.is_tensor(y))
-    gradients = torch.autograd.grad(loss, [*leaves, *model.parameters()], materialize_grads=True)
-    return {"outputs": outputs, "inputs": given, "gradients": gradients, "state": list(model.state_dict().values())}
+    gradients = torch.autograd.grad(loss, [*leaves, *model.parameters()], allow_unused=True)
+    state = list(model.state_dict().values())
+    return {"outputs": outputs, "inputs": given, "gradients": gradients, "state": state}, launches
 
 
 def assert_equal_in_float64(actual, expected):
@@ -123,10 +126,9 @@ def assert_equal_in_float64(actual, expected):
 def compare(original, converted, *inputs, **options):
     """Assert that one step of each model is the same, and return the converted one's calls of norms."""
     inputs = inputs or (images(),)
-    with norm_calls() as calls:
-        actual = train_once(converted, *inputs, **options)
+    actual, launches = _train(converted, inputs, options)
     assert_equal_in_float64(actual, train_once(original, *inputs, **options))
-    return calls
+    return norm_calls(launches)
 
 
 def channels_last_pair(model, device, size=(7, 6)):
@@ -136,23 +138,19 @@ def channels_last_pair(model, device, size=(7, 6)):
     return *pair, x.contiguous(memory_format=torch.channels_last)
 
 
-@contextmanager
-def operator_calls(name):
-    """Collect the arguments of each call of the function with this name in its schema."""
-    calls, call = [], Operator.call
-
-    def spy(path, tensors, options):
-        if path.operation.name == name:
-            calls.append(path.signature.call_type(*tensors, *options))
-        return call(path, tensors, options)
-
-    with mock.patch.object(Operator, "call", spy):
-        yield calls
-
-
-def graph_nodes(tensor):
-    """The names of the autograd nodes behind a tensor."""
+def _nodes(tensor):
     nodes = [tensor.grad_fn]
     for node in nodes:
         nodes += [each for each in {each for each, _ in node.next_functions} if each is not None and each not in nodes]
-    return [type(node).__name__ for node in nodes]
+    return nodes
+
+
+def graph_nodes(tensor):
+    """The names of the autograd nodes behind a tensor. Where a CPU has no kernel for a fusion, only they show it."""
+    return [type(node).__name__ for node in _nodes(tensor)]
+
+
+def aliases_read(tensor):
+    """The names of the autograd nodes behind a tensor whose second result, the alias, has a consumer."""
+    edges = {edge for node in _nodes(tensor) for edge in node.next_functions}
+    return [type(node).__name__ for node, result in edges if result == 1]

@@ -139,11 +139,11 @@ def test_convert_fuses_the_activation_and_says_so(device):
     x = torch.randn(3, WIDTH, 40, dtype=torch.float64, device=device)
     ours, ran = compare(Block().to(device, torch.float64), x)
     assert ["silu" in each for each in ran] == [True, False, False, False]
-    assert [tuple(row) for row in eaves.nn.summary(ours)] == [
+    assert [(row.name, row.converted, row.fused, row.reason) for row in eaves.nn.summary(ours)] == [
         ("first", True, ("silu",), None),
         ("added", True, (), "no activation follows it directly"),
         ("cut", True, (), "no activation follows it directly"),
-        ("beside", True, (), "it runs while a norm waits for what follows"),
+        ("beside", True, (), "no activation follows it directly"),
         ("strided", False, (), "its stride is not 1"),
         ("norm", True, ("add", "relu"), None),
     ]

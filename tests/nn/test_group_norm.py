@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from nn.support import assert_equal_in_float64, norm_calls, on_each_device, scramble, train_once
+from nn.support import assert_equal_in_float64, compare, on_each_device, scramble
 from torch import nn
 
 import eaves.nn
@@ -40,9 +40,7 @@ def last(x):
 def test_values_types_and_strides_are_the_namesakes(name, layout, device):
     theirs, ours, x = pair(name, device)
     x = layout(x)
-    with norm_calls() as calls:
-        assert_equal_in_float64(train_once(ours, x), train_once(theirs, x))
-    assert calls == [""]
+    assert compare(theirs, ours, x) == [""]
     assert ours(x).stride() == theirs(x).stride()
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(ours.float()(x.bfloat16()), theirs.float()(x.bfloat16()), rtol=2**-6, atol=1e-2)
@@ -90,10 +88,11 @@ def test_a_converted_model_scripts_traces_compiles_and_exports(name):
     ]
     for form in forms:
         assert_equal_in_float64(form(x), original(x))
-    assert eaves.nn.summary(converted) == [("0", True, ("silu",), None)]
+    assert [row.fused for row in eaves.nn.summary(converted)] == [("silu",)]
     assert b"eaves" not in pickle.dumps(eaves.nn.revert(converted))
 
 
 def test_convert_leaves_running_statistics_alone():
     model = nn.Sequential(nn.InstanceNorm2d(4, track_running_stats=True), nn.ReLU(), nn.GroupNorm(2, 4))
-    assert eaves.nn.summary(eaves.nn.convert(model))[0] == ("0", False, (), "it keeps running statistics")
+    row = eaves.nn.summary(eaves.nn.convert(model))[0]
+    assert (row.converted, row.reason) == (False, "it keeps running statistics")

@@ -62,7 +62,7 @@ class Classifier(nn.Module):
 def test_a_converted_model_still_scripts_traces_and_compiles():
     model, inputs = Classifier(), (torch.randn(4, 3), torch.arange(4))
     expected = model(*inputs)
-    assert eaves.nn.summary(eaves.nn.convert(model)) == [("criterion", True, (), None)]
+    assert [(row.name, row.converted) for row in eaves.nn.summary(eaves.nn.convert(model))] == [("criterion", True)]
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for form in (torch.jit.script(model), torch.fx.symbolic_trace(model), compiled):
         torch.testing.assert_close(form(*inputs), expected)
@@ -108,7 +108,8 @@ def test_the_causal_loss_is_that_of_transformers(transformers, more, dtype):
 def test_convert_gives_one_language_model_the_loss(transformers, name):
     original, batch = tiny(transformers, name), tokens_and_labels()
     converted = eaves.nn.convert(copy.deepcopy(original))
-    assert eaves.nn.summary(converted) == [("", True, (), None)]
+    (row,) = [row for row in eaves.nn.summary(converted) if row.name.endswith("loss_function")]
+    assert (row.name, row.converted, row.condition) == (":loss_function", True, "when the model is given labels")
 
     def train(model):
         with eaves.explain() as launches:
@@ -125,19 +126,28 @@ def test_convert_gives_one_language_model_the_loss(transformers, name):
     assert b"eaves" not in pickle.dumps(eaves.nn.revert(converted))
 
 
+def runs_our_loss(model):
+    with eaves.explain() as launches:
+        model(**tokens_and_labels())
+    listed = any(row.converted for row in eaves.nn.summary(model) if row.name.endswith("loss_function"))
+    assert listed == any("target" in launch.arguments for launch in launches)
+    return listed
+
+
+@pytest.mark.filterwarnings("ignore:eaves.nn.convert found nothing")
 def test_convert_leaves_other_losses_alone(transformers, monkeypatch):
     for name in ("GPT2Model", "LlamaForSequenceClassification"):
-        assert eaves.nn.summary(tiny(transformers, name)) == []
+        assert not any("loss_function" in row.name for row in eaves.nn.summary(tiny(transformers, name)))
 
-    model = tiny(transformers)
+    model = eaves.nn.convert(tiny(transformers))
+    assert runs_our_loss(model)
+    with monkeypatch.context() as patches:
+        patches.setattr("transformers.loss.loss_utils.fixed_cross_entropy", lambda *_, **__: 0)
+        assert not runs_our_loss(model)
+    assert runs_our_loss(model)
     model.loss_function = own = lambda *_, **__: 0
-    with pytest.warns(UserWarning, match="found nothing"):
-        assert eaves.nn.summary(eaves.nn.convert(model))[0].reason == "it has a loss of its own"
+    assert not runs_our_loss(model)
     assert eaves.nn.revert(model).loss_function is own
-
-    monkeypatch.setattr("transformers.loss.loss_utils.fixed_cross_entropy", own)
-    with pytest.warns(UserWarning, match="found nothing"):
-        assert "patched" in eaves.nn.summary(eaves.nn.convert(tiny(transformers)))[0].reason
 
 
 def test_the_trainer_with_gradient_accumulation(transformers, tmp_path):

@@ -1,11 +1,9 @@
-"""A tool that undoes a converted model, or cannot handle it, says so. The remedy that it names works."""
+"""Converted models under the tools that replace their batch norms, and under trainers."""
 
 import pytest
 import torch
 from nn.support import WIDTH, compare, conv, images, original_and_converted
 from torch import nn
-from torch.ao import quantization
-from torch.fx.experimental import optimization
 
 import eaves.nn
 
@@ -17,19 +15,18 @@ def pair():
     return original_and_converted(nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.ReLU()).eval())
 
 
-def test_pytorchs_convert_sync_batchnorm(pair):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_pytorchs_convert_sync_batchnorm_keeps_the_fusion(pair):
     original, converted = pair
-    with pytest.warns(UserWarning, match="sync=True"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(converted)
-    assert not eaves.nn.summary(converted)[0].converted
-    assert compare(original, eaves.nn.convert(converted)) == ["relu"]
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(converted)[1]) is nn.SyncBatchNorm
+    assert compare(original, converted) == ["relu"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_our_convert_sync_batchnorm_keeps_the_fusion(pair):
     original, converted = pair
     assert compare(original, eaves.nn.SyncBatchNorm.convert_sync_batchnorm(converted)) == ["relu"]
-    assert type(eaves.nn.revert(converted)[1]) is nn.SyncBatchNorm
+    assert type(converted[1]) is eaves.nn.SyncBatchNorm
 
 
 def test_our_convert_sync_batchnorm_keeps_the_forward_of_a_subclass():
@@ -40,22 +37,6 @@ def test_our_convert_sync_batchnorm_keeps_the_forward_of_a_subclass():
     with pytest.warns(UserWarning, match="WithRelu has a forward of its own"):
         model = eaves.nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(WithRelu(WIDTH)))
     assert model(images(dtype=torch.float32)).min() == 0
-
-
-@pytest.mark.parametrize("tool", [torch.jit.script, lambda model: quantization.fuse_modules(model, ["0", "1", "2"])])
-def test_tools_that_need_pytorchs_classes_name_revert(pair, tool):
-    (original, converted), x = pair, images()
-    with pytest.raises((RuntimeError, TypeError), match=r"eaves\.nn\.revert"):
-        tool(converted)
-    torch.testing.assert_close(tool(eaves.nn.revert(converted))(x), original(x))
-
-
-def test_fx_folding_names_revert(pair):
-    _, converted = pair
-    with pytest.warns(UserWarning, match=r"eaves\.nn\.revert"):
-        optimization.fuse(converted)
-    folded = optimization.fuse(eaves.nn.revert(converted))
-    assert "1" not in [node.target for node in folded.graph.nodes]
 
 
 def test_lightning_trains_converted_after_it_has_synchronized():
@@ -71,7 +52,7 @@ def test_lightning_trains_converted_after_it_has_synchronized():
             lightning.plugins.TorchSyncBatchNorm().apply(self)
 
         def on_fit_start(self):
-            eaves.nn.convert(self.model)
+            eaves.nn.convert(self.model, sync=True)
 
         def training_step(self, batch):
             return self.model(batch).square().mean()

@@ -29,12 +29,12 @@ def test_the_report_gives_each_decision_and_ends_with_totals(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "module          converted  fused       reason",
         "0.bn            yes        relu",
-        "0.bn2           yes                    another norm runs before its result is used",
+        "0.bn2           yes                    it is added to the result of a later layer",
         "0.downsample.1  yes        add + relu",
         "1               yes                    2 follows it, and this Tanh cannot be fused",
         "3               no                     Shifted is a subclass, which may behave differently",
         "4               yes",
-        "total: 5 of 6 modules converted, 2 fused",
+        "total: 5 of 6 layers converted, 2 fused",
     ]
 
 

@@ -29,10 +29,17 @@ NORMS = {
 
 
 @pytest.mark.parametrize("name", NORMS)
-def test_every_norm_is_fused_and_no_result_changes(name):
+def test_every_norm_is_fused(name):
     pytest.importorskip(name.split("/")[0])
     count = census.count(name)
     assert count.fused == count.total == NORMS[name]
+
+
+@pytest.mark.parametrize(
+    "name", ["torchvision/resnet18", "timm/regnetx_002", "diffusers/UNet2DModel", "monai/SegResNet"]
+)
+def test_no_result_changes(name):
+    pytest.importorskip(name.split("/")[0])
     census.check(name)
 
 

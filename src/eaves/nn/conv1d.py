@@ -1,14 +1,13 @@
-"""The `Conv1d` module, which runs a depthwise convolution as a row convolution."""
+"""The `Conv1d` module, which runs a depthwise convolution as a row convolution, as `convert` does."""
 
-import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from eaves.nn import internals
-from eaves.nn.inputs import is_ordinary
-from eaves.nn.other_tools import refuse_quantization_fusers
+from eaves.nn.inputs import has_kernels, is_ordinary
+from eaves.nn.namesake import Namesake, traced_call, with_epilogue
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv import op
@@ -17,7 +16,18 @@ from eaves.runtime.pytorch.routing import DECOMPOSITION, route
 from eaves.runtime.pytorch.tensors import autocast_type
 
 
-class Conv1d(nn.Conv1d):
+class Settings(NamedTuple):
+    """The arguments of `functional.conv1d` after its input, as a module holds them."""
+
+    weight: Any
+    bias: Any
+    stride: tuple[int, ...]
+    padding: Any
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Conv1d(Namesake, nn.Conv1d):
     """`torch.nn.Conv1d`, whose `forward` also takes `activation`.
 
     Eaves computes it where it is depthwise, with a stride of 1 and `padding_mode="zeros"`. PyTorch computes the rest.
@@ -26,18 +36,17 @@ class Conv1d(nn.Conv1d):
     def forward(self, input: Any, *, activation: activations.Argument = None) -> Any:
         """Return `activation(conv(input))`. The activations are those of `eaves.row_conv`."""
         record = activations.lookup(activation)
-        if prepare(self, input) is not None:
-            return convolve(self, input, None, record)
-        if isinstance(input, fx.Proxy) and (path := input.tracer.path_of_module(self)):  # type: ignore[attr-defined]
-            options = {} if activation is None else {"activation": activation}
-            return input.tracer.create_proxy("call_module", path, (input,), options)
-        return record.pytorch.forward(torch, super().forward(input), record.slope)
-
-    # TorchScript compiles the namesake's instead.
-    vars(forward).update(__signature__=inspect.signature(forward), __wrapped__=nn.Conv1d.forward)
+        if has_kernels(input) and is_depthwise(self) and obstacle(self) is None and not self.is_left_to_pytorch():
+            settings = settings_of(self)  # A parametrized weight is computed here, and must be computed only once.
+            if fits(settings, input) and route(input, settings.weight) != DECOMPOSITION:
+                return convolve(settings, input, record)
+            return with_epilogue(nn.functional.conv1d(input, *settings), None, record)
+        node = traced_call(self, input, activation=activation)
+        return with_epilogue(super().forward(input), None, record) if node is None else node
 
 
-refuse_quantization_fusers({nn.Conv1d: Conv1d})
+def settings_of(module: Any) -> Settings:
+    return Settings(*internals.weight_and_bias(module), module.stride, module.padding, module.dilation, module.groups)
 
 
 def is_depthwise(module: nn.Conv1d) -> bool:
@@ -51,33 +60,33 @@ def obstacle(module: nn.Conv1d) -> str | None:
     return None if module.padding_mode == "zeros" else "it does not pad with zeros"
 
 
-def prepare(module: Any, x: Any) -> Tensor | None:
-    """x, or None where the namesake must take it: for want of a kernel, for speed, or to word its own error."""
-    weight, bias = internals.weight_and_bias(module)
-    if not (is_ordinary(x) and is_ordinary(weight) and is_depthwise(module)) or obstacle(module):
-        return None
-    shape, filters, (dilation,) = x.shape, weight.shape, module.dilation
-    if not (x.is_floating_point() and len(shape) in (2, 3) and x.numel() and x.device == weight.device):
-        return None
-    if len(filters) != 3 or not shape[-2] == filters[0] == module.groups or filters[1] != 1:
-        return None
+def fits(settings: Settings, x: Tensor) -> bool:
+    """Whether Eaves takes an x for which it has kernels. PyTorch takes the rest, for speed or to word its own error."""
+    weight, bias, (dilation,) = settings.weight, settings.bias, settings.dilation
+    if not (is_ordinary(weight) and (bias is None or is_ordinary(bias))):
+        return False
+    shape, filters = x.shape, weight.shape
+    if len(shape) not in (2, 3) or not x.numel() or x.device != weight.device:
+        return False
+    if len(filters) != 3 or not shape[-2] == filters[0] == settings.groups or filters[1] != 1:
+        return False
     for parameter in (weight, bias):
         if parameter is not None and parameter.dtype != x.dtype and not _are_cast_alike(x, parameter):
-            return None
+            return False
     span = (filters[2] - 1) * dilation
-    before, after = _padding(module, span)
-    if dilation < 1 or before < 0 or shape[-1] + before + after <= span or route(x, weight) == DECOMPOSITION:
-        return None
-    return None if x.is_cpu and _is_slower(x, weight, after > 0 and _crops(span, before, after, dilation)) else x
+    before, after = _padding(settings, span)
+    if dilation < 1 or before < 0 or shape[-1] + before + after <= span:
+        return False
+    return not (x.is_cpu and _is_slower(x, weight, after > 0 and _crops(span, before, after, dilation)))
 
 
-def convolve(module: Any, x: Tensor, residual: None, activation: Activation) -> Tensor:
-    """Run the module on a prepared x. It is called as a norm is, and never has a residual."""
+def convolve(settings: Settings, x: Tensor, activation: Activation) -> Tensor:
+    """Run the convolution on an x that fits."""
     if x.ndim == 2:
-        return convolve(module, x.unsqueeze(0), None, activation).squeeze(0)
-    (weight, bias), (dilation,) = internals.weight_and_bias(module), module.dilation
-    span = (weight.shape[2] - 1) * dilation
-    before, after = _padding(module, span)
+        return convolve(settings, x.unsqueeze(0), activation).squeeze(0)
+    (dilation,) = settings.dilation
+    span = (settings.weight.shape[2] - 1) * dilation
+    before, after = _padding(settings, span)
     crops = _crops(span, before, after, dilation)
     if crops and after:
         # Unlike `pad`, this writes each element once, and its gradient is a view.
@@ -85,14 +94,14 @@ def convolve(module: Any, x: Tensor, residual: None, activation: Activation) -> 
         x = torch.cat([zeros[..., :before], x, zeros], 2)
     lookback = (span if crops else before) // dilation
     filter = Filter(lookback, activation.name, activation.slope, dilation, crops, time_last=True)
-    return op.convolve(x.contiguous(), weight, bias, filter, autocast_type(x) or x.dtype)
+    return op.convolve(x.contiguous(), settings.weight, settings.bias, filter, autocast_type(x) or x.dtype)
 
 
-def _padding(module: nn.Conv1d, span: int) -> tuple[int, int]:
+def _padding(settings: Settings, span: int) -> tuple[int, int]:
     """The zeros before and after the input. PyTorch puts the odd one of "same" at the end."""
-    if isinstance(module.padding, str):
-        return (span // 2, span - span // 2) if module.padding == "same" else (0, 0)
-    (each_side,) = module.padding
+    if isinstance(settings.padding, str):
+        return (span // 2, span - span // 2) if settings.padding == "same" else (0, 0)
+    (each_side,) = settings.padding
     return each_side, each_side
 
 

@@ -1,23 +1,23 @@
 """`convert` and `revert`: put Eaves into a model, and take it out again."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
 
-from eaves.nn import internals
-from eaves.nn.fusion.adapters import adapter_for
-from eaves.nn.fusion.adapters.ultralytics import warn_of_trainer
+from eaves import stored
+from eaves.nn import internals, namesake
+from eaves.nn.adapters import timm
+from eaves.nn.adapters.ultralytics import warn_of_trainer
+from eaves.nn.batch_norm import SyncBatchNorm
+from eaves.nn.fusion import calls, obstacles
 from eaves.nn.fusion.blocks import fuse, unfuse
-from eaves.nn.fusion.classes import original_class
-from eaves.nn.fusion.deferral import SKIPPED
-from eaves.nn.fusion.eligibility import ClassTest, class_tests
-from eaves.nn.fusion.methods import METHODS
-from eaves.nn.fusion.operations import LAYERS, Role
-from eaves.nn.report import LEFT_ALONE, check_model, obstacle_of, summary
+from eaves.nn.fusion.callees import SKIPPED, is_layer
+from eaves.nn.namesake import REPLACED, Namesake
+from eaves.nn.report import check_model, survey
+from eaves.nn.rewrite import classes
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | type[nn.Module]
@@ -28,10 +28,9 @@ def convert(
 ) -> Model:
     """Make `model` use Eaves, in place.
 
-    Softmax, cross entropy, LRN, norm and depthwise `Conv1d` modules are replaced, and so are the loss and the short
-    convolutions of a language model of `transformers`. Each batch, group or instance norm is fused with the add and
-    the activation that follow it, and each `Conv1d` with the activation.
-    Whatever cannot be shown to give the same result is left alone. It warns if that leaves nothing.
+    The model's softmax, cross entropy, LRN, norms and depthwise `Conv1d` then run on Eaves, be they modules or calls of
+    functions, fused with the add and the activation that follow them. The layers keep their classes. Whatever cannot be
+    shown to give the same result is left to PyTorch. It warns if that is everything, or if a block cannot be rewritten.
 
     Args:
         model: Any module. It keeps its attributes, hooks, parameter objects and `state_dict` keys.
@@ -51,28 +50,23 @@ def convert(
     if group is not None and not sync:
         raise ValueError(f"group={group!r} has no effect without sync=True")
     skipped = _skipped(model, skip)
-    untouched = _seen_by_class(model) | dict.fromkeys(skipped, "it was skipped")
     warn_of_trainer(model)
 
     for name, module in model.named_modules():
-        _forget_marks(module)
-        adapter = adapter_for(module)
-        if module in skipped and _may_be_bypassed(module):
+        _reset(module)
+        if module in skipped:
             vars(module)[SKIPPED] = True
-        if adapter is not None and module in untouched:
-            vars(module)[LEFT_ALONE] = untouched[module]
-        elif adapter is not None and obstacle_of(module, adapter) is None:
-            if not adapter.is_applied(module):
-                adapter.apply(module)
-            if sync:
-                adapter.synchronize(module, group)
-        is_unsynchronized = isinstance(module, internals.BatchNormBase) and not isinstance(module, nn.SyncBatchNorm)
-        if sync and is_unsynchronized and module not in skipped:
-            reason = adapter and obstacle_of(module, adapter)
-            warnings.warn(f"{name or 'the model'} is not synchronized: {reason or 'it is a subclass'}", stacklevel=2)
-    fuse(model, untouched)
+        elif sync and isinstance(module, internals.BatchNormBase) and (why := _synchronize(module, group)):
+            warnings.warn(f"{name or 'the model'} is not synchronized: {why}", stacklevel=2)
+    if is_layer(model) and obstacles.why_not_a_known_layer(model) is None:
+        _become_namesake(model)
+    fuse(model)
 
-    rows = summary(model)
+    rows, unrewritten = survey(model)
+    if unrewritten:
+        warnings.warn(
+            f"PyTorch's own layers run where Eaves cannot rewrite the code: {'; '.join(unrewritten)}", stacklevel=2
+        )
     if not any(row.converted for row in rows):
         warnings.warn("eaves.nn.convert found nothing in this model that Eaves can run", stacklevel=2)
     if report:
@@ -96,21 +90,38 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     for module in model.modules():
-        _forget_marks(module)
-        unfuse(module)
-        if adapter := adapter_for(module):
-            adapter.revert(module)
+        _reset(module)
+        if vars(module).pop(REPLACED, False):
+            ours = classes.written_class(type(module))
+            classes.replace_base(module, ours, namesake.namesake_of(ours))
     return model
 
 
-def _forget_marks(module: nn.Module) -> None:
-    for mark in (SKIPPED, LEFT_ALONE):
-        vars(module).pop(mark, None)
+def _reset(module: nn.Module) -> None:
+    unfuse(module)
+    vars(module).pop(SKIPPED, None)
+    stored.forget_old_marks(vars(module))
 
 
-def _may_be_bypassed(module: nn.Module) -> bool:
-    layer = LAYERS.get(type(module))
-    return hasattr(type(module), METHODS) if layer is None else layer.role != Role.LINEAR
+def _become_namesake(layer: nn.Module) -> None:
+    """No block calls a layer that is the whole model, so its own class must lead to Eaves."""
+    if (ours := namesake.module_for(type(layer))) is not None:
+        vars(layer)[REPLACED] = True
+        classes.replace_base(layer, type(layer), ours)
+
+
+def _synchronize(norm: nn.Module, group: Any) -> str | None:
+    """Make a batch norm a synchronized one of Eaves, or say why it must stay as it is."""
+    theirs, was_synchronized = type(norm), isinstance(norm, nn.SyncBatchNorm)
+    ours = SyncBatchNorm if theirs in calls.LAYERS else timm.synchronized_class(theirs)
+    if ours is None or "forward" in vars(norm):
+        return None if was_synchronized else obstacles.why_not_a_known_layer(norm) or "it is a subclass"
+    if not was_synchronized:
+        vars(norm)["process_group"] = group
+    if not issubclass(theirs, Namesake):
+        vars(norm)[REPLACED] = True
+    norm.__class__ = ours
+    return None
 
 
 def _skipped(model: nn.Module, skip: Any) -> set[nn.Module]:
@@ -124,24 +135,3 @@ def _skipped(model: nn.Module, skip: Any) -> set[nn.Module]:
         if any(fnmatchcase(name, item) if isinstance(item, str) else isinstance(module, item) for item in items)
         for below in module.modules()
     }
-
-
-def _seen_by_class(model: nn.Module) -> dict[nn.Module, str]:
-    """The modules whose exact class some `forward` may test, which must therefore keep it."""
-    seen: dict[nn.Module, str] = {}
-    tests_of: Callable[[Any], list[ClassTest]] = cache(class_tests)
-    for module in model.modules():
-        for test in tests_of(original_class(module)) if list(module.children()) else ():
-            if test.among is None:
-                exposed = [module, *_nearest_descendants(module)]
-            else:
-                exposed = [each for each in module.modules() if type(each) in test.among]
-            seen |= dict.fromkeys(exposed, f"{test.method} looks at the exact classes of modules")
-    return seen
-
-
-def _nearest_descendants(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield child
-        if isinstance(child, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
-            yield from _nearest_descendants(child)

@@ -1,16 +1,26 @@
-"""Which inputs a module takes itself, and which it leaves to its PyTorch namesake."""
+"""Which inputs Eaves takes itself, and which it leaves to PyTorch's own layers."""
+
+from typing import Any
 
 import torch
 
+from eaves.runtime.pytorch import routing
 from eaves.runtime.pytorch.routing import ORDINARY
 
-REPLACED = "_eaves_replaced"
-"""The attribute that tells a module that `convert` replaced from one that the user built."""
+HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, *HALVES, torch.float64)
 
 
-def is_ordinary(x: torch.Tensor) -> bool:
+def is_ordinary(x: Any) -> bool:
     """Sparse and nested tensors, tensor subclasses and the values of tracers bring their own implementations."""
     return type(x) in ORDINARY and x.layout is torch.strided and not x.is_nested
+
+
+def has_kernels(x: Any) -> bool:
+    """Whether x is an ordinary tensor of floats, on a device for which Eaves has kernels."""
+    if not (type(x) in ORDINARY and x.dtype in _FLOATS and x.layout is torch.strided) or x.is_nested:
+        return False
+    return x.is_cpu or (x.is_cuda and routing.has_kernels(x))
 
 
 def is_channels_last(strides: tuple[int, ...]) -> bool:

@@ -1,7 +1,8 @@
-"""The private names of `torch.nn` that Eaves uses. Each has a stand-in, as those in `runtime/pytorch/private/` do."""
+"""The private names of PyTorch that the modules and `convert` use. Each has a stand-in, like the runtime's."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,40 +16,30 @@ _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 PRIVATE_NAMES |= {f"torch.nn:Module.{name}": hasattr(nn.Module(), name) for name in _HOOK_TABLES}
 _HAS_HOOK_TABLES = all(hasattr(nn.Module(), name) for name in _HOOK_TABLES)
 
-quantization_fusers: dict[tuple[type, ...], Any] = look_up(
-    "torch.ao.quantization.fuser_method_mappings:_DEFAULT_OP_LIST_TO_FUSER_METHOD", {}
-)
 has_global_hooks: Callable[[], Any] = look_up("torch.nn.modules.module:_has_any_global_hook", always)
 implicit_softmax_axis: Callable[[str, int, int], int] = look_up(
     "torch.nn.functional:_get_softmax_dim", lambda name, ndim, stacklevel: 0 if ndim in (0, 1, 3) else 1
 )
 
 
-_MODULE_CALL = nn.Module.__call__
+_MODULE_CALL = look_up("torch.nn:Module._wrapped_call_impl")
 
 
-def runs_only_forward(module: nn.Module, mark: str) -> bool:
-    """Whether a module without the attribute `mark` is called as its class's `forward`, and nothing more.
-
-    Hooks do more, as does a module that was compiled in place. Tracers such as torch.fx patch `__call__`.
-    """
-    state = module.__dict__  # A class with `__getattr__` makes every other look-up slow.
-    if not _HAS_HOOK_TABLES or type(module).__call__ is not _MODULE_CALL or "forward" in state or mark in state:
-        return False
-    if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
-        return False
-    return not (state["_backward_pre_hooks"] or state.get("_compiled_call_impl"))
+def has_usual_call(module_class: type) -> bool:
+    """Whether calling a module of this class runs its hooks and its `forward`. Tracers such as torch.fx patch that."""
+    return module_class.__call__ is _MODULE_CALL
 
 
-def child(module: Any, name: str, default: Any = AttributeError) -> Any:
-    """An attribute that the module's class lacks. A child is otherwise found only after a failed look-up."""
-    state = module.__dict__
-    if name not in state and name in (children := state.get("_modules", ())):
-        return children[name]
-    return getattr(module, name) if default is AttributeError else getattr(module, name, default)
+def has_hooks(state: dict[str, Any]) -> bool:
+    """Whether the module with this `__dict__` has a hook, or was compiled in place."""
+    if not _HAS_HOOK_TABLES or state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
+        return True
+    return bool(state["_backward_pre_hooks"]) or state.get("_compiled_call_impl") is not None
 
 
-HAS_CONV_FORWARD = look_up("torch.nn:Conv2d._conv_forward") is not None
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """A module's children by name. Its attributes find one only after a look-up that fails, which is slow."""
+    return module.__dict__.get("_modules", {})
 
 
 def weight_and_bias(module: Any) -> tuple[Any, Any]:
@@ -60,12 +51,7 @@ def weight_and_bias(module: Any) -> tuple[Any, Any]:
         return module.weight, module.bias
 
 
-def convolve(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A convolution module's `forward`, with these parameters. It needs HAS_CONV_FORWARD."""
-    return module._conv_forward(x, weight, bias)
-
-
-def batch_norm_state(module: Any) -> tuple[Any, ...]:
+def batch_norm_tensors(module: Any) -> tuple[Any, ...]:
     """A batch norm module's weight, bias, running mean, running variance and count of batches.
 
     Five trips through `Module.__getattr__` would cost more than all the rest of `forward`.
@@ -110,3 +96,47 @@ def batch_norm_uses_cudnn(x: Tensor, weight: Tensor, bias: Tensor, training: boo
         return torch.backends.cudnn.is_acceptable(x) and weight.dtype in (torch.float32, torch.float64)
     # Of the running statistics, it only matters that there are some.
     return _select_batch_norm_backend(x, weight, bias, bias, bias, training, eps).name != "Native"
+
+
+# Modes and autograd.
+
+_count_function_modes = look_up("torch._C:_len_torch_function_stack", always)
+_function_mode_at = look_up("torch._C:_get_function_stack_at", always)
+
+
+def has_function_mode() -> bool:
+    """Whether a mode would see calls of `torch.nn.functional`. That of `torch.set_default_device` does not count."""
+    count = _count_function_modes()
+    return count > 1 or (count == 1 and type(_function_mode_at(0)).__name__ != "DeviceContext")
+
+
+def saved_tensor_slots(node: Any) -> tuple[Any, ...]:
+    """What holds each of the `saved_tensors` of an autograd node. Hooks can be registered on these."""
+    return getattr(node, "_raw_saved_tensors", ())
+
+
+class Checkpoint(NamedTuple):
+    """One call of `torch.utils.checkpoint.checkpoint` with `use_reentrant=False`."""
+
+    call: Any
+    """An object that is the same in its forward and in every recomputation."""
+    recomputation: Any
+    """An object that stands for the recomputation in progress, or None in forward."""
+
+
+_top_saved_tensors_hooks = look_up("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: None)
+
+
+def current_checkpoint() -> Checkpoint | None:
+    """The checkpoint that takes the tensors which autograd saves now. Only the closure of its hook leads to it."""
+    hooks = _top_saved_tensors_hooks(True)
+    if hooks is None:
+        return None
+    pack, _ = hooks
+    hook = inspect.unwrap(pack)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return Checkpoint(cells["target_frame_ref"].cell_contents(), pack)
+    return Checkpoint(cells["frame"].cell_contents, None) if "frame" in cells else None

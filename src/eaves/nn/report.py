@@ -1,29 +1,34 @@
 """`summary`: what the next call of a model would run on Eaves, and why the rest would not."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from eaves.nn.fusion.adapters import adapter_for
-from eaves.nn.fusion.adapters.base import Adapter
-from eaves.nn.fusion.blocks import caller_of, holders_of_norms, why_not_rewritten
-from eaves.nn.fusion.methods import METHODS
-from eaves.nn.fusion.prediction import NOTHING_FOLLOWS, Outcome, predict
+from eaves.nn.adapters import accelerate
+from eaves.nn.fusion import callees, context, obstacles
+from eaves.nn.fusion.blocks import caller_of, must_keep_class
+from eaves.nn.fusion.dry_run.evaluator import Outcome, Site
+from eaves.nn.fusion.dry_run.prediction import predict
+from eaves.nn.namesake import Namesake
+from eaves.nn.rewrite import entries, wrappers
+from eaves.nn.row_conv import RowConv
 
-LEFT_ALONE = "_eaves_left_alone"
-"""The attribute that says why `convert` passed over a module, where the module itself does not show that."""
+_NOT_CONVERTED = "convert has not been called on the code that calls it"
 
 
 class Row(NamedTuple):
-    """One module of a kind that Eaves has."""
+    """One module of a kind that Eaves has, or the calls of one such function that a module makes."""
 
     name: str
+    """The module's name, or `module:function`."""
     converted: bool
     fused: tuple[str, ...]
     """What runs in the same kernel, such as `("add", "relu")`."""
     reason: str | None
-    """Why the module is not converted, or why a norm is not fused."""
+    """Why it is not converted, or why a norm is not fused."""
+    condition: str | None = None
+    """When it runs, if that is not at every call: "when the model is given labels", say."""
 
 
 class Summary(list[Row]):
@@ -32,13 +37,14 @@ class Summary(list[Row]):
     def __repr__(self) -> str:
         cells = [("module", "converted", "fused", "reason")]
         for row in self:
-            cells.append(
-                (row.name or "(model)", "yes" if row.converted else "no", " + ".join(row.fused), row.reason or "")
-            )
+            remarks = "; ".join(filter(None, (row.condition, row.reason)))
+            cells.append((row.name or "(model)", "yes" if row.converted else "no", " + ".join(row.fused), remarks))
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
         converted, fused = sum(row.converted for row in self), sum(bool(row.fused) for row in self)
-        return "\n".join([*lines, f"total: {converted} of {len(self)} modules converted, {fused} fused"])
+        conditional = sum(row.converted and row.condition is not None for row in self)
+        remark = f" ({conditional} only under a condition)" if conditional else ""
+        return "\n".join([*lines, f"total: {converted} of {len(self)} layers converted{remark}, {fused} fused"])
 
 
 def summary(model: nn.Module) -> Summary:
@@ -51,52 +57,86 @@ def summary(model: nn.Module) -> Summary:
         model: Any module, converted or not.
 
     Returns:
-        A row for each module of a kind that Eaves has, with `.name`, `.converted`, `.fused` and `.reason`.
+        A row for each module of a kind that Eaves has, and for each such function that a module calls. A row has
+        `.name`, `.converted`, `.fused`, `.reason` and `.condition`.
 
     Raises:
         TypeError: `model` is no module.
     """
     check_model(model)
-    return Summary(_rows(model))
+    return survey(model).rows
 
 
 def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, nn.Module):
+        return
+    # A pipeline of `diffusers` is no module, and neither is a trainer, but each holds some.
+    held = [f"model.{name}" for name, value in getattr(model, "__dict__", {}).items() if isinstance(value, nn.Module)]
+    advice = f": pass each of its modules ({', '.join(held)})" if held else ""
+    raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}{advice}")
 
 
-def obstacle_of(module: nn.Module, adapter: Adapter) -> str | None:
-    """Why the module does not run on Eaves, and cannot be made to."""
-    if adapter.changes_forward and "forward" in vars(module):
-        return "its forward has been replaced"
-    return None if adapter.is_applied(module) else vars(module).get(LEFT_ALONE) or adapter.obstacle(module)
+class Survey(NamedTuple):
+    rows: Summary
+    unrewritten: list[str]
+    """Why the code that calls some of the layers cannot be rewritten."""
 
 
-def _rows(model: nn.Module) -> Iterator[Row]:
-    holders = holders_of_norms(model)
-    outcomes = predict(model, holders)
-    callers: dict[type, str | None] = {}
+def survey(model: nn.Module) -> Survey:
+    outcomes, callers = predict(model).outcomes, _Callers(model)
+    calls: dict[nn.Module, dict[str, Outcome]] = defaultdict(dict)
+    for site, outcome in (predict(model, as_if_converted=True).outcomes | outcomes).items():
+        if site.function is not None:
+            if site not in outcomes:
+                reason = callers.obstacle(site.module) or "the function has been patched, or is not reached"
+                outcome = Outcome(False, (), reason, outcome.condition)
+            calls[site.module][site.function] = outcome
+
+    rows = Summary()
     for name, module in model.named_modules():
-        adapter = adapter_for(module)
-        if adapter is None or not adapter.is_listed:
-            continue
-        if (obstacle := obstacle_of(module, adapter)) or not adapter.is_applied(module):
-            yield Row(name, False, (), obstacle or "convert has not replaced it, or another tool has since")
-        elif not adapter.is_norm:
-            yield Row(name, True, (), None)
-        else:
-            outcome = outcomes.get(module) or Outcome(reason=_why_unseen(caller_of(model, name), callers))
-            yield Row(name, True, outcome.fused, outcome.reason)
+        if callees.is_layer(module):
+            rows.append(Row(name, *_outcome_of_layer(module, outcomes.get(Site(module)), callers, name)))
+        rows += [Row(f"{name}:{function}", *outcome) for function, outcome in calls[module].items()]
+    return Survey(rows, list(callers.unrewritten))
 
 
-def _why_unseen(caller: nn.Module | None, known: dict[type, str | None]) -> str:
-    """Why the dry run never reached a norm. `known` remembers the obstacle of each class."""
-    if caller is None:
-        return NOTHING_FOLLOWS
-    if "forward" in vars(caller):
-        return f"the forward of this {type(caller).__name__} has been replaced"
-    if hasattr(type(caller), METHODS):
-        return "the next call does not seem to reach it"
-    if type(caller) not in known:
-        known[type(caller)] = why_not_rewritten(caller)
-    return known[type(caller)] or NOTHING_FOLLOWS
+def _outcome_of_layer(layer: nn.Module, found: Outcome | None, callers: "_Callers", name: str) -> Outcome:
+    if found is not None and found.converted:
+        obstacle = None if callees.layer_of(type(layer)) is None else obstacles.why_settings_have_no_kernel(layer)
+        return found if obstacle is None else Outcome(False, reason=obstacle)
+    if isinstance(layer, Namesake) and layer.is_left_to_pytorch():
+        return Outcome(False, reason=f"it {obstacles.PATCHED}" if layer.is_patched() else obstacles.WATCHED)
+    if isinstance(layer, (RowConv, Namesake)):
+        obstacle = obstacles.why_settings_have_no_kernel(layer)  # Eaves' own modules need no rewritten code round them.
+        return Outcome(obstacle is None, reason=obstacle)
+    if obstacle := obstacles.why_not_a_known_layer(layer) or (found and found.reason):
+        return Outcome(False, reason=obstacle)
+    if found is not None:
+        return Outcome(False, reason="it is called with arguments that Eaves does not know")
+    caller = caller_of(callers.model, name)
+    obstacle = callers.obstacle(caller) if caller is not None else "no forward calls it" if name else _NOT_CONVERTED
+    return Outcome(False, reason=obstacle or "no rewritten code seems to call it")
+
+
+class _Callers:
+    """Says why the layers that a block calls do not run on Eaves."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self._keeping = model, must_keep_class(model)
+        self.unrewritten: dict[str, None] = {}
+
+    def obstacle(self, block: nn.Module) -> str | None:
+        if not context.may_fuse():
+            return obstacles.WATCHED
+        if callees.SKIPPED in vars(block):
+            return "it was skipped"
+        if obstacle := obstacles.why_not_rewritten(block):
+            self.unrewritten[obstacle] = None
+            return obstacle
+        if any(map(entries.target_of, wrappers.chain(accelerate.forward_of(block)))):
+            return None
+        if "forward" in vars(block):
+            obstacle = f"the forward of this {type(block).__name__} has been replaced"
+        if obstacle := obstacle or self._keeping.get(block):
+            self.unrewritten[obstacle] = None
+        return obstacle or _NOT_CONVERTED

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from eaves.nn.inputs import is_ordinary
 from eaves.nn.internals import implicit_softmax_axis
-from eaves.nn.other_tools import Namesake
+from eaves.nn.namesake import Namesake
 from eaves.ops.softmax.op import log_softmax, softmax
 
 
@@ -12,7 +12,7 @@ class Softmax(Namesake, nn.Softmax):
     """`torch.nn.Softmax`, computed by `eaves.softmax`. The result is contiguous, as PyTorch's is."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_ordinary(input):
+        if not is_ordinary(input) or self.is_left_to_pytorch():
             return super().forward(input)
         axis = implicit_softmax_axis("softmax", input.dim(), 5) if self.dim is None else self.dim
         return softmax(input.contiguous(), axis)
@@ -22,7 +22,7 @@ class LogSoftmax(Namesake, nn.LogSoftmax):
     """`torch.nn.LogSoftmax`, computed by `eaves.log_softmax`. The result is contiguous, as PyTorch's is."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not is_ordinary(input):
+        if not is_ordinary(input) or self.is_left_to_pytorch():
             return super().forward(input)
         axis = implicit_softmax_axis("log_softmax", input.dim(), 5) if self.dim is None else self.dim
         return log_softmax(input.contiguous(), axis)

@@ -37,7 +37,10 @@ def test_a_norm_is_fused_and_survives_a_pickle_and_revert(name, device):
     converted = pickle.loads(pickle.dumps(converted))
     for training in (True, False):
         assert compare(original.train(training), converted.train(training), images(device=device)) == [NORMS[name]]
-    assert eaves.nn.summary(converted) == [("1", True, (NORMS[name],), None)]
+    assert [(row.name, row.converted, row.fused) for row in eaves.nn.summary(converted)] == [
+        ("1", True, (NORMS[name],))
+    ]
+    assert type(converted[1]) is resolve_name(name)
     assert b"eaves" not in pickle.dumps(eaves.nn.revert(converted))
 
 
@@ -74,7 +77,10 @@ def test_a_timm_norm_without_an_activation_takes_its_parents():
 
 def test_sync_gives_a_timm_norm_its_synchronized_kin():
     original, converted = original_and_converted(stem("timm.layers:BatchNormAct2d"), sync=True)
+    converted = pickle.loads(pickle.dumps(converted))
     assert compare(original, converted) == ["relu"]
+    with converted[1].register_forward_hook(lambda *_: None):  # Every rank must send Eaves' messages.
+        assert compare(original, converted) == [""]
     assert type(eaves.nn.revert(converted)[1]) is timm_layers.SyncBatchNormAct
     assert compare(original.eval(), eaves.nn.convert(converted).eval()) == ["relu"]
 

@@ -1,8 +1,6 @@
 """Fusing a group norm, whose result `convert` makes in the type and order that its consumer wants."""
 
 import copy
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 import eaves.nn
-from eaves.nn import group_norm
 
 NORMS = {"group": lambda: nn.GroupNorm(2, WIDTH), "instance": lambda: nn.InstanceNorm2d(WIDTH, affine=True)}
 each_norm = pytest.mark.parametrize("norm", NORMS)
@@ -58,13 +55,6 @@ FORWARDS = {
 }
 
 
-@contextmanager
-def results_of_norms():
-    results, forward = [], group_norm.op.normalize
-    with mock.patch.object(group_norm.op, "normalize", lambda *each: results.append(forward(*each)) or results[-1]):
-        yield results
-
-
 @on_each_device
 @each_norm
 @pytest.mark.parametrize("forward", FORWARDS)
@@ -103,9 +93,12 @@ def test_a_convolution_in_another_block_gets_its_own_type_and_order(norm, device
     model = nn.Sequential(nn.Sequential(conv(), NORMS[norm](), nn.LeakyReLU()), nn.Sequential(conv()))
     eaves.nn.convert(model.to(device, memory_format=torch.channels_last))
     x = images(dtype=torch.float32, device=device).contiguous(memory_format=torch.channels_last)
-    with torch.autocast(device, torch.bfloat16), results_of_norms() as results:
+    with torch.autocast(device, torch.bfloat16), eaves.explain() as launches:
         model(x)
         model[1][0].register_forward_pre_hook(lambda *_: None)
         model(x)
         usual = eaves.nn.revert(model)[0](x)
-    assert [(y.dtype, y.stride()) for y in results] == [(torch.bfloat16, x.stride()), (usual.dtype, usual.stride())]
+    results = [launch.arguments["out"] for launch in launches if launch.arguments.get("out") is not None]
+    # A kernel sees its result with merged axes, of which only the channels of a channels-last one have a stride of 1.
+    found = [(f"torch.{view.dtype}", view.shape[view.strides.index(1)] == WIDTH) for view in results]
+    assert found == [("torch.bfloat16", True), (str(usual.dtype), not usual.is_contiguous())]

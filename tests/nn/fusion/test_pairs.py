@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from nn.support import Residual, block_with, channels_last_pair, compare, graph_nodes
+from nn.support import Residual, as_large_on, block_with, channels_last_pair, compare, graph_nodes, needs_gpu
 from torch import nn
 
 import eaves
@@ -20,13 +20,17 @@ def test_projection_blocks(as_if_large, momentum):
     for module in model.modules():
         module.momentum = momentum
     original, converted, x = channels_last_pair(model, as_if_large)
-    with eaves.explain() as launches:
-        compare(original, converted, x)
+    compare(original, converted, x)
     assert pairs_in(converted, x) == 2
-    # The last result has one consumer, so its backward takes the norms one after the other.
-    paired = [launch.kernel for launch in launches if launch.constants.get("PAIRED")]
-    assert set(paired) == ({"forward", "backward"} if as_if_large == "cuda" else set())
     assert pairs_in(converted.eval(), x) == 0
+
+
+@needs_gpu
+def test_one_kernel_applies_both_norms_and_one_differentiates_them():
+    *pair, x = channels_last_pair(nn.Sequential(Residual(project=True), Residual(project=True)), "cuda")
+    with as_large_on("cuda"), eaves.explain() as launches:
+        compare(*pair, x)
+    assert {launch.kernel for launch in launches if launch.constants.get("PAIRED")} == {"forward", "backward"}
 
 
 def added_in_place_to_the_later(self, x):
@@ -84,6 +88,8 @@ def no_add(self, x):
 )
 def test_other_uses_of_two_norms(as_if_large, forward, pairs):
     original, converted, x = channels_last_pair(block_with(forward), as_if_large)
+    compare(original, converted, x)
+    original.conv.bias = converted.conv.bias = None  # A bias that cancels keeps one norm from pairing with itself.
     compare(original, converted, x)
     assert pairs_in(converted, x) == pairs
 

@@ -82,7 +82,7 @@ def overwritten(self, x):
 def test_other_uses_of_the_norm(as_if_large, forward):
     original, converted, x = pair_with_weights(block_with(forward), as_if_large)
     compare(original, converted, x)
-    assert is_fused(converted, x) == (forward is overwritten)
+    assert is_fused(converted, x) == (forward in (behind_another_norm, overwritten))
 
 
 def test_second_derivatives(as_if_large):
@@ -109,4 +109,4 @@ def test_compiled(as_if_large, dynamic):
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         assert_equal_in_float64(train_once(compiled, x), train_once(original, x))
-    assert "eaves::batch_norm_statistics" in {event.name for event in profile.events()}
+    assert "eaves::batch_norm_max_pool" in {event.name for event in profile.events()}

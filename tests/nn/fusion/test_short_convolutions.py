@@ -58,7 +58,7 @@ def generate(model, tokens):
 def test_logits_gradients_and_generations_match(name, device):
     original, tokens = tiny(name).to(device), torch.randint(3, 61, (2, 9), device=device)
     converted = eaves.nn.convert(copy.deepcopy(original))
-    layers = [row for row in eaves.nn.summary(converted) if row.name and not row.name.endswith(("conv1d", "conv.conv"))]
+    layers = [row for row in eaves.nn.summary(converted) if row.name.endswith(":causal_conv1d_fn")]
     assert layers
     assert all(row.converted for row in layers)
     for run, steps in ((train, 0), (generate, 5)):
@@ -91,10 +91,30 @@ def test_packed_sequences_stay_apart():
 def test_a_changed_function_is_left_alone(monkeypatch):
     from transformers.models.lfm2 import modeling_lfm2
 
-    class Fresh(modeling_lfm2.Lfm2ShortConv):
-        """No class has been derived from this one yet."""
-
-    theirs = modeling_lfm2.causal_conv1d_fn
+    original, x = tiny("lfm2").model.layers[0].conv, torch.randn(1, 9, 32)
+    converted, theirs = eaves.nn.convert(copy.deepcopy(original)), modeling_lfm2.causal_conv1d_fn
     monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", lambda *args, **kwargs: 2 * theirs(*args, **kwargs))
-    row, _ = eaves.nn.summary(eaves.nn.convert(Fresh(tiny("lfm2").config, 0)))
-    assert (row.converted, row.reason) == (False, "causal_conv1d_fn of transformers has been patched, or has changed")
+    with eaves.explain() as launches:
+        torch.testing.assert_close(converted(x), original(x))
+    assert not launches
+    assert ":causal_conv1d_fn" not in [row.name for row in eaves.nn.summary(converted) if row.converted]
+
+
+def test_a_function_that_kernelize_has_replaced_is_called():
+    kernels = pytest.importorskip("kernels")
+
+    class Doubling(torch.nn.Module):
+        def forward(self, hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs):
+            return 2 * hidden_states
+
+    class Repository:
+        def load(self):
+            return Doubling
+
+    original, x = tiny("lfm2").model.layers[0].conv, torch.randn(1, 9, 32)
+    converted, before = eaves.nn.convert(copy.deepcopy(original)), original(x)
+    with kernels.use_kernel_mapping({"causal_conv1d_fn": {"cpu": Repository()}}, inherit_mapping=False):
+        for layer in (original, converted):
+            kernels.kernelize(layer, mode=kernels.Mode.INFERENCE, device="cpu")
+    assert not torch.allclose(original(x), before)
+    torch.testing.assert_close(converted(x), original(x))

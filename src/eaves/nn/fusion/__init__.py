@@ -1,6 +1,6 @@
-"""Fusing a norm with the add and the activation that follow it, in whichever `forward` they lie.
+"""Runs the layers of a model on Eaves, and fuses each with the steps round it, in whichever `forward` they lie.
 
-`rewriting` turns the calls in a method's source into calls on a `Deferral`, and leaves its branches and loops as they
-are. At run time the deferral holds a norm back until it meets its consumer. `classes` gives a module the rewritten
-methods, and `blocks` chooses which modules get them, from what `prediction` finds without running anything.
+Rewritten code hands its calls to an `evaluator`, which turns those that it knows into `operations`. The `window` holds
+an operation back until its result is needed, and offers each new one to the `rules`. `dry_run` does the same without
+data, for `summary` and for `blocks`, which chooses the modules that get rewritten methods.
 """

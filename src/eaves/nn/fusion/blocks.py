@@ -1,4 +1,4 @@
-"""Choosing the modules that get rewritten methods: those that a fusion passes through, and no others."""
+"""Chooses the blocks that get entries into rewritten code: those that call a layer or carry a fusion, and no others."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -8,74 +8,62 @@ from typing import Any
 
 from torch import fx, nn
 
-from eaves.nn.fusion.adapters import is_norm
-from eaves.nn.fusion.classes import members_for, original_class, recipe_of
-from eaves.nn.fusion.eligibility import REWRITE, rewritten_method
-from eaves.nn.fusion.methods import METHODS
-from eaves.nn.fusion.prediction import Methods, predict
-from eaves.nn.fusion.source import Unfusable
+from eaves.nn.fusion import callees
+from eaves.nn.fusion.dry_run.evaluator import Site
+from eaves.nn.fusion.dry_run.prediction import predict
+from eaves.nn.fusion.evaluator import start
+from eaves.nn.fusion.helpers import Helpers
+from eaves.nn.rewrite import classes, entries, functions
+from eaves.nn.rewrite.class_tests import ClassTest, class_tests
+from eaves.nn.rewrite.methods import own_methods, reachable_methods
+from eaves.nn.rewrite.source import NotRewritable
 
 
-def fuse(model: nn.Module, untouched: Collection[nn.Module] = ()) -> None:
-    """Give a derived class to each module that takes part in a fusion, in training or in inference."""
-    for module in model.modules():
-        if module not in untouched:
-            unfuse(module)
-
-    def derive_or_none(module_class: Any) -> type[nn.Module] | None:
-        try:
-            return REWRITE.derive(module_class)
-        except Unfusable:
-            return None
-
-    derived: Callable[[Any], Any] = cache(derive_or_none)
-
-    def supposition(module: nn.Module) -> Methods:
-        is_leaf_of_pytorch = type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
-        if module in untouched or is_leaf_of_pytorch or hasattr(type(module), METHODS):
-            return getattr(type(module), METHODS, {})
-        if isinstance(module, fx.GraphModule):
-            return _graph_members(module).get(METHODS, {})
-        return getattr(derived(type(module)), METHODS, {})
-
-    blocks: set[nn.Module] = set()
-    unseen = {module: name for name, module in model.named_modules() if is_norm(module) and module not in untouched}
+def fuse(model: nn.Module) -> None:
+    """Give entries to each block that needs them, in training or in inference. No block may have any yet."""
+    needed: dict[nn.Module, set[str]] = {}
+    callers: dict[nn.Module, nn.Module] = {}
+    reached: set[Site] = set()
     for training in (True, False):
         with _in_mode(model, training):
-            for norm, outcome in predict(model, holders_of_norms(model), supposition).items():
-                blocks |= outcome.blocks
-                unseen.pop(norm, None)
-    # Where the dry run lost its way, as at a property, a real call may still find something to fuse.
-    callers = (caller_of(model, name) for name in unseen.values())
-    blocks |= {caller for caller in callers if caller is not None and caller not in untouched and supposition(caller)}
-    for block in blocks:
-        if isinstance(block, fx.GraphModule):
-            _fuse_graph(block)
-        elif not hasattr(type(block), METHODS):
-            block.__class__ = derived(type(block)) or type(block)
+            findings = predict(model, as_if_converted=True)
+        for module, methods in findings.needed.items():
+            needed.setdefault(module, set()).update(methods)
+        for frame in findings.writers if findings.keeps_inputs else ():
+            needed.setdefault(frame.module, set()).update(filter(None, [frame.method]))
+        callers, reached = findings.callers | callers, reached | findings.outcomes.keys()
+    # A real call may find a layer where the dry run lost its way, and a lazy layer will soon be an ordinary one.
+    for name, module in model.named_modules():
+        is_missed = Site(module) not in reached or isinstance(module, nn.modules.lazy.LazyModuleMixin)
+        is_missed = is_missed and callees.is_layer(module) and callees.SKIPPED not in vars(module)
+        if is_missed and (caller := caller_of(model, name)) is not None:
+            needed.setdefault(caller, set())
+
+    keeping, helpers, waiting = must_keep_class(model), Helpers(), list(needed)
+    for module in waiting:
+        if isinstance(module, fx.GraphModule):
+            _fuse_graph(module)
+            continue
+        written = classes.written_class(type(module))
+        names = _want_methods(written, needed[module], helpers)
+        if module not in keeping:
+            if names:
+                classes.replace_base(module, written, _derive(written, names))
+        elif (caller := callers.get(module)) is not None and caller not in needed:  # Its caller can enter it.
+            needed[caller] = set()
+            waiting.append(caller)
 
 
 def unfuse(module: nn.Module) -> None:
     """Give one module its own methods back."""
     module_class = type(module)
-    if recipe_of(module_class) is REWRITE:
-        module.__class__ = original_class(module)
-    elif isinstance(module, fx.GraphModule) and METHODS in vars(module_class):
-        method = vars(module_class)[METHODS]["forward"]
-        if module_class.forward is method.entry:
-            module_class.forward = method.original
-        for name in (METHODS, "__deepcopy__", "__reduce__"):
+    if isinstance(module, fx.GraphModule):
+        if target := entries.target_of(module_class.forward):
+            module_class.forward = target.owner.forward
+        for name in ("__deepcopy__", "__reduce__", _FUSED_GRAPH) if _FUSED_GRAPH in vars(module_class) else ():
             delattr(module_class, name)
-
-
-def holders_of_norms(model: nn.Module) -> list[nn.Module]:
-    """The norms, and the modules above them. Parents come first."""
-
-    @cache
-    def holds(module: nn.Module) -> bool:
-        return is_norm(module) or any(map(holds, module.children()))
-
-    return list(filter(holds, model.modules()))
+    for derived in filter(classes.is_derived, module_class.__mro__):
+        classes.replace_base(module, derived, derived.__bases__[-1])
 
 
 def caller_of(model: nn.Module, name: str) -> nn.Module | None:
@@ -87,15 +75,58 @@ def caller_of(model: nn.Module, name: str) -> nn.Module | None:
     return None
 
 
-def why_not_rewritten(module: nn.Module) -> str | None:
-    """What keeps the `forward` of a module from taking part in fusion, if anything."""
+def must_keep_class(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules that may not get a derived class, each with the reason."""
+    keeping: dict[nn.Module, str] = {}
+    tests_of: Callable[[type], list[ClassTest]] = cache(class_tests)
+    for module in model.modules():
+        written = classes.written_class(type(module))
+        if why := _why_not_derived(module, written, is_model=module is model):
+            keeping[module] = why
+        for test in tests_of(written) if list(module.children()) else ():
+            if test.among is None:
+                seen = [module, *_nearest_descendants(module)]
+            else:
+                seen = [each for each in module.modules() if classes.written_class(type(each)) in test.among]
+            keeping |= dict.fromkeys(seen, f"{test.method} looks at the exact classes of modules")
+    return keeping
+
+
+def _why_not_derived(module: nn.Module, written: type, is_model: bool) -> str | None:
+    if callees.SKIPPED in vars(module):
+        return "it was skipped"
+    # Quantization and other tools look layers, and PyTorch's own kinds of `Sequential`, up by their exact class.
+    is_of_pytorch = written.__module__.startswith("torch.") and written is not nn.Sequential
+    if (callees.is_layer(module) and not is_model) or is_of_pytorch:
+        return f"{written.__name__} is a layer, and keeps its class"
     try:
-        if not isinstance(module, fx.GraphModule):
-            REWRITE.derive(original_class(module))
-        rewritten_method(original_class(module), "forward", original_class(module))
-    except Unfusable as obstacle:
+        classes.check_derivable(written)
+    except NotRewritable as obstacle:
         return str(obstacle)
     return None
+
+
+def _nearest_descendants(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield child
+        if isinstance(child, (nn.Sequential, nn.ModuleList, nn.ModuleDict)):
+            yield from _nearest_descendants(child)
+
+
+def _want_methods(written: type, found: Collection[str], helpers: Helpers) -> tuple[str, ...]:
+    """Have evaluators enter `forward`, the methods that were `found`, and what they call. Returns their names."""
+    own, names = own_methods(written), []
+    for method in reachable_methods(written, ["forward", *sorted(found)]):
+        is_of_interest = method.name in found or method.name in own or method.name == "forward"
+        if is_of_interest and callees.may_rewrite(method.function):
+            for function in {method.function, *helpers.on_paths_from(method.function)}:
+                functions.want(function)
+            names += [method.name] if method.owner is written else []
+    return tuple(sorted(names))
+
+
+def _derive(written: type, names: tuple[str, ...]) -> type:
+    return classes.derive(written, names, start, {"__reduce_ex__": _reduce})
 
 
 @contextmanager
@@ -111,22 +142,36 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             vars(module)["training"] = was_training
 
 
-def _graph_members(module: fx.GraphModule) -> dict[str, Any]:
-    owner = SimpleNamespace(forward=type(module).forward)
+# Copies and pickles. They hold the original class and the names of the entries, and no code.
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    module_class = type(module)
+    if not classes.is_derived(module_class):  # Another tool has subclassed ours, and has its own way.
+        return object.__reduce_ex__(module, protocol)
+    return _new_block, (module_class.__bases__[-1], classes.entry_names(module_class)), module.__getstate__()
+
+
+def _new_block(written: type, names: Collection[str]) -> nn.Module:
+    """An empty block, for pickle to fill. Stored pickles call this as `eaves.nn._new_block`."""
     try:
-        return members_for([rewritten_method(owner, "forward", type(module))], owner)
-    except Unfusable:
-        return {}
+        names = _want_methods(written, names, Helpers())
+        return object.__new__(_derive(written, names) if names else written)
+    except NotRewritable:  # The class may have changed since the block was stored.
+        return object.__new__(written)
+
+
+_FUSED_GRAPH = "_eaves_is_fused"
 
 
 def _fuse_graph(module: Any) -> Any:
     """A GraphModule has a class to itself, and cannot be subclassed. Its copies are built anew from its graph."""
-    own_class = type(module)
-    if METHODS not in vars(own_class) and (members := _graph_members(module)):
-        members["__deepcopy__"] = lambda self, memo: _fuse_graph(super(own_class, self).__deepcopy__(memo))
-        members["__reduce__"] = lambda self: (_load_fused_graph, super(own_class, self).__reduce__())
-        for name, member in members.items():
-            setattr(own_class, name, member)
+    own_class: Any = type(module)
+    if entries.target_of(own_class.forward) is None and callees.may_rewrite(own_class.forward):
+        own_class.forward = entries.method_entry(SimpleNamespace(forward=own_class.forward), "forward", start)
+        own_class.__deepcopy__ = lambda self, memo: _fuse_graph(super(own_class, self).__deepcopy__(memo))
+        own_class.__reduce__ = lambda self: (_load_fused_graph, super(own_class, self).__reduce__())
+        setattr(own_class, _FUSED_GRAPH, True)
     return module
 
 
@@ -135,15 +180,4 @@ def _load_fused_graph(load: Any, arguments: tuple[Any, ...]) -> Any:
     return _fuse_graph(load(*arguments))
 
 
-def _new_fused_block(block_class: type[nn.Module]) -> nn.Module:
-    """An empty block that fuses itself once its state is set. Release 0.1 stored `eaves.nn._new_fused_block`."""
-
-    def set_state(block: nn.Module, state: Any) -> None:
-        block.__class__ = block_class
-        block.__setstate__(state)
-        fuse(block)
-
-    return object.__new__(type(block_class.__name__, (block_class,), {"__setstate__": set_state}))
-
-
-_load_fused_graph.__module__ = "eaves.nn"
+_new_block.__module__ = _load_fused_graph.__module__ = "eaves.nn"

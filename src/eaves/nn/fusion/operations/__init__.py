@@ -1,0 +1,14 @@
+"""The operations: one file for each layer or family of steps. Importing one registers its calls in `calls.py`."""
+
+from eaves.nn.fusion.operations import (  # noqa: F401
+    activation,
+    arithmetic,
+    batch_norm,
+    conv1d,
+    group_norm,
+    linear,
+    loss,
+    lrn,
+    pool,
+    softmax,
+)

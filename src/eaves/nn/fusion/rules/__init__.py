@@ -1,0 +1,39 @@
+"""The fusions: one file each. A call is offered to them in the order of `RULES`."""
+
+from eaves.nn.fusion import operations  # noqa: F401  Importing the operations registers their calls.
+from eaves.nn.fusion.graph import Rule
+from eaves.nn.fusion.rules.activation import FuseActivation
+from eaves.nn.fusion.rules.aliases import AliasOfInput, AliasOfResult
+from eaves.nn.fusion.rules.bias import CancelBias, DeferBias
+from eaves.nn.fusion.rules.concatenation import ExtendConcatenation
+from eaves.nn.fusion.rules.identity import PassOver, PassOverPending
+from eaves.nn.fusion.rules.norm_pair import PairNorms
+from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
+from eaves.nn.fusion.rules.pooling import FasterPool
+from eaves.nn.fusion.rules.residual import FuseResidual
+from eaves.nn.fusion.rules.result_type import ResultForConsumer
+from eaves.nn.fusion.rules.squeeze_excitation import Gate, MeanWithViewGradient
+
+RULES: tuple[Rule, ...] = (
+    FuseActivation(),
+    PassOverPending(),
+    PassOver(),
+    PairNorms(),
+    FuseResidual(),
+    ResultForConsumer(),
+    AliasOfResult(),
+    ExtendConcatenation(),
+    AliasOfInput(),
+    CancelBias(),
+    DeferBias(),
+    PoolBeforeNorm(),
+    FasterPool(),
+    MeanWithViewGradient(),
+    Gate(),
+)
+
+# Each operation lists its own rules, so that a call never searches through the others.
+for _consumer in {consumer for rule in RULES for consumer in rule.consumers}:
+    _own = [rule for rule in RULES if issubclass(_consumer, rule.consumers)]
+    _consumer.fusions = tuple(rule for rule in _own if rule.producer is not None)
+    _consumer.rules = tuple(rule for rule in _own if rule.producer is None)
