@@ -197,7 +197,7 @@ def _pool(like_x: Callable[[], np.ndarray], is_max: bool) -> None:
     from eaves.ops.pool import planner, problem
 
     x, options = like_x(), problem.Options((3, 3), (2, 2), (1, 1), False, is_max)
-    planner.backward(*planner.forward(x, options, True), options, x.shape)
+    planner.backward(*planner.forward(x, None, options, True), None, None, options, x.shape)
 
 
 def pool() -> Iterator[Call]:

@@ -16,6 +16,7 @@ from torch.nn import functional as F  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from eaves.ops import fused  # noqa: E402
+from eaves.runtime.pytorch.operator import OPERATORS  # noqa: E402
 
 CHANNELS = 8
 
@@ -181,6 +182,12 @@ def test_the_fake_results_are_those_of_the_kernels(torch_backend, name):
         step(CASES[name][0], Tensors(torch_backend.device))
 
     assert any(operator.endswith("backward") for operator in opcheck(train, with_autograd=False))
+
+
+def test_only_the_decoding_step_is_an_operator_that_writes():
+    """Inductor fails on an operator whose schema says that it writes to an argument which is None."""
+    overloads = {each.dispatched.overload for each in OPERATORS.values() if each.dispatched}
+    assert [each.name() for each in overloads if each._schema.is_mutable] == ["eaves::row_conv_update"]
 
 
 @pytest.mark.parametrize("is_exposed", [False, True])

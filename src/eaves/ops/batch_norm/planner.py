@@ -204,7 +204,7 @@ def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View
     return message
 
 
-@_tracking
+@planned(writes=TRACKED, integers=["batches_tracked"], scalars=SCALARS, unversioned=TRACKED)
 def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
     """Training's statistics, and its update of the running ones, without y. The batch must be the first axis."""
     if plan.is_outline:
