@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from eaves.nn.inputs import is_channels_last, is_ordinary
+from eaves.nn.namesake import Namesake, with_epilogue
 from eaves.ops.common import activations
 from eaves.ops.common.norm import checked_eps
 from eaves.ops.layer_norm import op
@@ -18,7 +19,9 @@ _RMS_NORM_KEEPS_ANY_ORDER = torch.__version__ < "2.9"
 """Later versions of PyTorch's RMS norm keep only the channels-last order. Its layer norm keeps none."""
 
 
-class _Norm:
+class FusingLayerNorm(Namesake):
+    """What the layer and RMS norm modules share."""
+
     normalized_shape: tuple[int, ...]
 
     def forward(
@@ -36,7 +39,8 @@ class _Norm:
         """
         module: Any = self
         record, centres = activations.lookup(activation), isinstance(self, nn.LayerNorm)
-        if has_kernel(input, self.normalized_shape) and (skip is None or is_ordinary(skip)):
+        takes_input = has_kernel(input, self.normalized_shape) and (skip is None or is_ordinary(skip))
+        if takes_input and not self.is_left_to_pytorch():
             bias, eps = (
                 (module.bias, checked_eps(module.eps, input))
                 if centres
@@ -48,16 +52,16 @@ class _Norm:
         if is_ordinary(input):
             checks.shape("skip", skip, input.shape)
         s = input if skip is None else input + skip
-        y = record.pytorch.forward(torch, super().forward(s), record.slope)  # type: ignore[misc]
+        y = with_epilogue(super().forward(s), None, record)  # type: ignore[misc]
         y = y if dtype is None else y.to(float_type("dtype", dtype))
         return (y, s) if return_sum else y
 
 
-class LayerNorm(_Norm, nn.LayerNorm):
+class LayerNorm(FusingLayerNorm, nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `eaves.layer_norm`."""
 
 
-class RMSNorm(_Norm, nn.RMSNorm):
+class RMSNorm(FusingLayerNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `eaves.rms_norm`."""
 
 
