@@ -3,8 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from numpy import inf, nan
 
 from eaves.ops.batch_norm.reference import batch_norm, batch_norm_backward
@@ -12,6 +10,9 @@ from eaves.ops.lrn.reference import lrn, lrn_backward
 from eaves.ops.row_conv.reference import row_conv, row_conv_backward
 from eaves.ops.softmax.reference import log_softmax, log_softmax_backward, softmax, softmax_backward
 from eaves.runtime.accuracy import Expected, assert_close, excess
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
 
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
 

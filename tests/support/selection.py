@@ -4,6 +4,8 @@
 `test_short_set.py` checks that they have reached every kernel. `--first-cases` runs the first case of every test.
 """
 
+import re
+
 import pytest
 
 import eaves
@@ -23,6 +25,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--first-cases", action="store_true", help="Run the first case of each test, on each kind of array."
     )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the files that have no marks would take an emulator longer than the short set does."""
+    if config.getoption("--short") and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.sanitize|mark\.short|from selection", collection_path.read_text("utf-8")) or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

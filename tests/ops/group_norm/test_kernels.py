@@ -12,6 +12,8 @@ from eaves.ops.group_norm import planner, reference
 from eaves.runtime.accuracy import assert_close
 
 ON_GPUS = on("opencl", "cuda", "cupy")
+EACH_KERNEL_ONCE = on("numpy", "opencl", "cuda", "cupy")
+"""For large cases, whose references are slow. CPU tensors run the kernels of NumPy arrays."""
 
 
 def last(shape, dtype=float32):
@@ -48,6 +50,7 @@ def test_the_cpu_merges_the_parts_of_one_long_group(backend):
     assert passes_of(forward) == ["reduce", "merge", "apply"]
 
 
+@EACH_KERNEL_ONCE
 @pytest.mark.parametrize("layout", [lambda x: x, channels_last], ids=["planes", "columns"])
 def test_a_large_sample_is_split(backend, layout):
     for launches in Case(layout(random((1, 8, 384, 384))), 2, "silu").check(backend):
@@ -144,6 +147,7 @@ def test_only_some_gradients(backend, name, wrt):
     Case(small.x, small.groups, "relu", affine=False).check(backend, wrt)
 
 
+@EACH_KERNEL_ONCE
 @pytest.mark.parametrize("shape", [(2, 8, 2048), (2, 8, 199), (1, 8, 200_000), (50, 48)], ids=str)
 @pytest.mark.parametrize("layout", [lambda x: x, channels_last], ids=["planes", "columns"])
 @pytest.mark.parametrize("kind", ["far from zero", "an outlier first", "constant"])

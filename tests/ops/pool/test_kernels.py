@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-import torch
 from backends import LAYOUTS, bfloat16, float16, float32, float64, kernels_of, random
-from torch.nn import functional
 
 import eaves
 from eaves.ops.pool import planner
 from eaves.ops.pool.problem import Options
 from eaves.runtime.accuracy import Expected, assert_close
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
 
 pytestmark = pytest.mark.parametrize("backend", ["opencl", "cuda"], indirect=True)
 STEM = Options((3, 3), (2, 2), (1, 1), False, True)

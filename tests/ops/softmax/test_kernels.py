@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from backends import FLOATS, LAYOUTS, bfloat16, float16, float32, float64, kernels_of, placed, random
 
 import eaves
@@ -109,7 +108,7 @@ def test_columns_that_fill_a_cluster(backend, shape, dtype, log):
     x[0, : shape[1] // 2, 1], x[0, -1, 2] = -np.inf, 60
     with eaves.explain() as launches:
         eaves.softmax(backend.put(x), 1)
-    if torch.cuda.get_device_capability() >= (9, 0):
+    if backend.torch.cuda.get_device_capability() >= (9, 0):
         assert [launch.geometry.cluster > 1 for launch in launches] == [True]
     check(backend, x, axis=1, log=log)
 
