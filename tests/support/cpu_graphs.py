@@ -41,7 +41,7 @@ class CpuPool:
             self.blocks.append(Block(size))
         block = min(free or self.blocks[-1:], key=lambda block: len(block.memory))
         storage = torch._C._construct_storage_from_data_pointer(block.memory.data_ptr(), tensor.device, size)
-        block.user = StorageWeakRef(storage)
+        block.user, storage.memory = StorageWeakRef(storage), block.memory  # A tensor may outlive its pool.
         block.memory[:size] = bytes_of(tensor)
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -64,6 +64,7 @@ class CpuRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.pools, self._graph, self._used_pools, self._originals = weakref.WeakSet(), None, set(), {}
+        self._pool = None
 
     def reserved_bytes(self):
         return sum(len(block.memory) for pool in self.pools for block in pool.blocks)
@@ -94,31 +95,42 @@ class CpuRecorder(TorchDispatchMode):
     def free_cached_memory(self):
         pass
 
+    @contextmanager
+    def allocating_from(self, pool):
+        self._pool = pool
+        try:
+            yield
+        finally:
+            self._pool = None
+
+    def allocated_bytes(self, pool):
+        return sum(len(block.memory) for block in pool.blocks if not block.user.expired())
+
     def prepare(self):
         pass
 
     def begin(self, pool):
         assert self._graph is None
-        self._graph = CpuGraph(pool)
+        self._graph, self._pool = CpuGraph(pool), pool
         self._used_pools.add(pool)
         return self._graph
 
     def end(self, graph):
         assert graph is self._graph
-        self._graph = None
+        self._graph = self._pool = None
 
     def abandon(self, graph, pool):
         self.end(graph)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if self._graph is None or operator.overloadpacket is aten.set_ or torch.Tag.inplace_view in operator.tags:
+        if self._pool is None or operator.overloadpacket is aten.set_ or torch.Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
-        if operator.overloadpacket in READS:
+        if self._graph and operator.overloadpacket in READS:
             raise RuntimeError("operation not permitted when stream is capturing")
         pooled = {block.memory.data_ptr() for pool in self.pools for block in pool.blocks}
         given = {memory_of(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
-        for address in given.keys() - pooled - self._originals.keys():
+        for address in given.keys() - pooled - self._originals.keys() if self._graph else ():
             memory = bytes_of(given[address])
             self._originals[address] = memory, memory.clone()
 
@@ -129,11 +141,11 @@ class CpuRecorder(TorchDispatchMode):
             return borrow(tensor) if memory_of(tensor) in pooled else tensor.detach()
 
         results = operator(*args, **kwargs)
-        results = tree_map_only(is_new, self._graph.pool.copy_in, results)
+        results = tree_map_only(is_new, self._pool.copy_in, results)
         if operator.overloadpacket in ALLOCATIONS and is_new(results):
             bytes_of(results).zero_()  # This recording really computes, so its indices must be in range.
         targets = [borrow(each) if is_new(each) else None for each in tree_leaves(results)]
         has_effect = operator._schema.is_mutable or any(target is not None for target in targets)
-        if has_effect and operator.overloadpacket not in ALLOCATIONS:
+        if self._graph and has_effect and operator.overloadpacket not in ALLOCATIONS:
             self._graph.steps.append((operator, *tree_map_only(torch.Tensor, address_of, (args, kwargs)), targets))
         return results

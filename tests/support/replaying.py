@@ -6,7 +6,7 @@ import random
 import torch
 from torch import nn
 
-from eaves.nn import replay
+from eaves.nn import convert, replay
 
 LONG_AFTER_CAPTURE = 6
 
@@ -34,8 +34,7 @@ def block():
 
 
 def with_graphs(model):
-    replay.attach(model)
-    return model
+    return convert(model, graph=True)
 
 
 def status(model, name=""):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from eaves import stored
-from eaves.nn import internals, namesake
+from eaves.nn import internals, namesake, replay
 from eaves.nn.adapters import timm
 from eaves.nn.adapters.ultralytics import warn_of_trainer
 from eaves.nn.batch_norm import SyncBatchNorm
@@ -24,7 +24,13 @@ Skip = str | type[nn.Module]
 
 
 def convert(
-    model: Model, *, sync: bool = False, group: Any = None, report: bool = False, skip: Skip | Iterable[Skip] = ()
+    model: Model,
+    *,
+    sync: bool = False,
+    group: Any = None,
+    report: bool = False,
+    skip: Skip | Iterable[Skip] = (),
+    graph: bool = False,
 ) -> Model:
     """Make `model` use Eaves, in place.
 
@@ -38,6 +44,8 @@ def convert(
         group: The process group for `sync`; by default, all ranks.
         report: Print the `summary`.
         skip: Module classes, and `fnmatch` patterns of module names. Those modules and all below them are left alone.
+        graph: Also replay the model's forward and backward from CUDA graphs, once a few calls have had the same sizes.
+            The training loop stays as it is, and whatever cannot be replayed runs as it would without this.
 
     Returns:
         `model`.
@@ -51,6 +59,7 @@ def convert(
         raise ValueError(f"group={group!r} has no effect without sync=True")
     skipped = _skipped(model, skip)
     warn_of_trainer(model)
+    replay.detach(model)
 
     for name, module in model.named_modules():
         _reset(module)
@@ -61,13 +70,15 @@ def convert(
     if is_layer(model) and obstacles.why_not_a_known_layer(model) is None:
         _become_namesake(model)
     fuse(model)
+    if graph:
+        replay.attach(model)
 
     rows, unrewritten = survey(model)
     if unrewritten:
         warnings.warn(
             f"PyTorch's own layers run where Eaves cannot rewrite the code: {'; '.join(unrewritten)}", stacklevel=2
         )
-    if not any(row.converted for row in rows):
+    if not graph and not any(row.converted for row in rows):
         warnings.warn("eaves.nn.convert found nothing in this model that Eaves can run", stacklevel=2)
     if report:
         print(rows)
@@ -77,7 +88,8 @@ def convert(
 def revert(model: Model) -> Model:
     """Undo `convert`, in place. The model has its own classes and code again, and pickles without Eaves.
 
-    A batch norm that was made synchronized stays so, and Eaves modules that you built yourself stay too.
+    Its CUDA graphs are freed. A batch norm that was made synchronized stays so, and Eaves modules that you
+    built yourself stay too.
 
     Args:
         model: Any module, converted or not.
@@ -89,6 +101,7 @@ def revert(model: Model) -> Model:
         TypeError: `model` is no module.
     """
     check_model(model)
+    replay.detach(model)
     for module in model.modules():
         _reset(module)
         if vars(module).pop(REPLACED, False):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from eaves.nn import replay
 from eaves.nn.adapters import accelerate
 from eaves.nn.fusion import callees, context, obstacles
 from eaves.nn.fusion.blocks import caller_of, must_keep_class
@@ -15,6 +16,7 @@ from eaves.nn.rewrite import entries, wrappers
 from eaves.nn.row_conv import RowConv
 
 _NOT_CONVERTED = "convert has not been called on the code that calls it"
+_ANSWERS = {True: "yes", False: "no", None: ""}
 
 
 class Row(NamedTuple):
@@ -29,22 +31,33 @@ class Row(NamedTuple):
     """Why it is not converted, or why a norm is not fused."""
     condition: str | None = None
     """When it runs, if that is not at every call: "when the model is given labels", say."""
+    replayed: bool | None = None
+    """Whether the latest call ran it from a CUDA graph. It is None without `graph=True`, and before a capture."""
 
 
 class Summary(list[Row]):
     """A list that prints as a table, with totals."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.replay_notes: list[str] = []
+        """What `graph=True` replays, and why it does not replay the rest."""
+
     def __repr__(self) -> str:
-        cells = [("module", "converted", "fused", "reason")]
+        cells = [["module", "converted", "fused", "replayed", "reason"]]
         for row in self:
             remarks = "; ".join(filter(None, (row.condition, row.reason)))
-            cells.append((row.name or "(model)", "yes" if row.converted else "no", " + ".join(row.fused), remarks))
+            fused = " + ".join(row.fused)
+            cells.append([row.name or "(model)", _ANSWERS[row.converted], fused, _ANSWERS[row.replayed], remarks])
+        if not self.replay_notes:
+            cells = [[*line[:-2], line[-1]] for line in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-        converted, fused = sum(row.converted for row in self), sum(bool(row.fused) for row in self)
+        converted, with_fusion = sum(row.converted for row in self), sum(bool(row.fused) for row in self)
         conditional = sum(row.converted and row.condition is not None for row in self)
         remark = f" ({conditional} only under a condition)" if conditional else ""
-        return "\n".join([*lines, f"total: {converted} of {len(self)} layers converted{remark}, {fused} fused"])
+        total = f"total: {converted} of {len(self)} layers converted{remark}, {with_fusion} fused"
+        return "\n".join([*lines, total, *self.replay_notes])
 
 
 def summary(model: nn.Module) -> Summary:
@@ -58,7 +71,7 @@ def summary(model: nn.Module) -> Summary:
 
     Returns:
         A row for each module of a kind that Eaves has, and for each such function that a module calls. A row has
-        `.name`, `.converted`, `.fused`, `.reason` and `.condition`.
+        `.name`, `.converted`, `.fused`, `.reason`, `.condition` and `.replayed`.
 
     Raises:
         TypeError: `model` is no module.
@@ -92,11 +105,13 @@ def survey(model: nn.Module) -> Survey:
                 outcome = Outcome(False, (), reason, outcome.condition)
             calls[site.module][site.function] = outcome
 
-    rows = Summary()
+    rows, statuses = Summary(), replay.statuses(model)
+    rows.replay_notes = replay.notes(model)
     for name, module in model.named_modules():
+        replayed = statuses[module].replayed if module in statuses else None
         if callees.is_layer(module):
-            rows.append(Row(name, *_outcome_of_layer(module, outcomes.get(Site(module)), callers, name)))
-        rows += [Row(f"{name}:{function}", *outcome) for function, outcome in calls[module].items()]
+            rows.append(Row(name, *_outcome_of_layer(module, outcomes.get(Site(module)), callers, name), replayed))
+        rows += [Row(f"{name}:{function}", *outcome, replayed) for function, outcome in calls[module].items()]
     return Survey(rows, list(callers.unrewritten))
 
 

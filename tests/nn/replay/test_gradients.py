@@ -26,6 +26,10 @@ def two_heads():
     return Net(forward, trunk=block(), main=linear(), auxiliary=block())
 
 
+def first_head(results):
+    return results[0].square().mean()
+
+
 def features_and_loss():
     def forward(self, x):
         first = self.first(x)
@@ -75,7 +79,7 @@ def test_a_result_that_is_dropped_frees_its_pool(device, recordings):
 
 
 def test_an_ignored_head_keeps_no_gradient(device, recordings):
-    model = compare(two_heads(), lambda model, batch: train(model, batch, 9, lambda y: y[0].sum()), device)
+    model = compare(two_heads(), lambda model, batch: train(model, batch, 9, first_head), device)
     assert status(model).replayed
     assert all(weight.grad is None for weight in model.auxiliary.parameters())
     assert len(recordings) == 2  # The first one guessed that both heads count.
@@ -83,7 +87,7 @@ def test_an_ignored_head_keeps_no_gradient(device, recordings):
 
 def test_the_loss_uses_other_heads_from_step_to_step(device):
     def loop(model, batch):
-        losses = (lambda y: y[0].sum(), lambda y: y[1].square().sum(), lambda y: (y[0] * y[1]).sum())
+        losses = (first_head, lambda y: y[1].square().mean(), lambda y: (y[0] - y[1]).square().mean())
         return [train(model, batch, 1, losses[step]) for step in (0, 1, 2, 2, 0, 0, 0, 1, 2, 0, 1)]
 
     assert status(compare(two_heads(), loop, device)).replayed
@@ -91,9 +95,9 @@ def test_the_loss_uses_other_heads_from_step_to_step(device):
 
 def test_a_hook_on_an_ignored_weight_is_not_called(device):
     def loop(model, batch):
-        seen = train(model, batch, loss=lambda y: y[0].sum())
+        seen = train(model, batch, loss=first_head)
         model.auxiliary[0].weight.register_hook(lambda gradient: gradient * 2)
-        return seen, train(model, batch, loss=lambda y: y[0].sum())
+        return seen, train(model, batch, loss=first_head)
 
     assert "hook" in status(compare(two_heads(), loop, device)).reason
 

@@ -1,6 +1,7 @@
 """Whatever a model's Python code reads is guarded, and whatever it writes is written at every call."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def test_a_setting_changes_once_and_then_at_every_step(device, is_global, record
         return seen
 
     model = compare(Net(lambda self, x: self.K * K * self.body(x), K=1.0, body=block()), loop, device)
-    assert "keeps changing" in status(model).reason
+    assert re.search(r"keeps changing: `.*K.* == 0.01` at .*test_guards.py:\d+", status(model).reason)
     assert status(model, "body").replayed
     assert len(recordings) == 5  # The model has four, and its block has one.
 

@@ -8,7 +8,7 @@ import torch
 from replaying import Net, block, compare, linear, status, train, with_graphs
 from torch import nn
 
-from eaves.nn import replay
+from eaves.nn import revert
 from eaves.nn.replay import interpreter
 from eaves.nn.replay.recorder import RECORDERS
 
@@ -35,11 +35,13 @@ def test_later_epochs_capture_nothing(device, recordings, mode):
     assert len(recordings) == 4
 
 
-def test_validation_in_inference_mode_may_come_first(device):
+def test_validation_in_inference_mode_may_come_first(device, cpu_recorder):
     def loop(model, batch):
         with torch.inference_mode():
             seen = [model.eval()(batch()) for _ in range(4)]
-        return seen, train(model.train(), batch)
+        seen.append(train(model.train(), batch))
+        assert len(cpu_recorder.pools) <= 1
+        return seen
 
     assert status(compare(block(), loop, device)).replayed
 
@@ -50,6 +52,20 @@ def test_all_the_graphs_of_a_model_share_one_set_of_activations(cpu_recorder):
     assert status(model).replayed
     # Eager keeps the input and eight activations, and has two or three more tensors at work.
     assert 9 * activation_bytes < cpu_recorder.reserved_bytes() < 13 * activation_bytes
+
+
+def test_a_tensor_that_outlives_a_warm_up_is_not_left_in_the_pool(device, monkeypatch):
+    kept, run = {}, interpreter.run
+
+    def caching(program, inputs):
+        if program not in kept:
+            kept[program] = torch.ones(3, 4, dtype=torch.float64, device=device)
+        return run(program, inputs)
+
+    monkeypatch.setattr(interpreter, "run", caching)
+    assert status(compare(block(), lambda *arguments: (epoch(*arguments), train(*arguments)), device)).replayed
+    assert len(kept) > 1
+    assert all(torch.equal(each, torch.ones_like(each)) for each in kept.values())
 
 
 def test_sizes_that_keep_changing_stop_being_captured_and_free_the_pool(device, recordings, cpu_recorder):
@@ -95,10 +111,15 @@ def selects(self, x):
     return y[y > 0]
 
 
-@pytest.mark.parametrize("forward", [waits, branches, selects])
+def uploads(self, x):
+    y = self.second(self.first(x))
+    return y[:, [2, 0]]
+
+
+@pytest.mark.parametrize("forward", [waits, branches, selects, uploads])
 def test_the_blocks_around_a_wait_are_replayed(device, forward):
     model = Net(forward, first=block(), second=nn.Sequential(block(), block()))
-    model = compare(model, lambda model, batch: [epoch(model, batch) for _ in range(3)], device)
+    model = compare(model, lambda *arguments: (train(*arguments), forward is waits and epoch(*arguments)), device)
     assert f"{__file__}:{forward.__code__.co_firstlineno + 2}" in status(model).reason
     assert [status(model, name).replayed for name in ("", "first.1", "second.1.1")] == [False, True, True]
 
@@ -160,12 +181,12 @@ def test_without_cuda_the_model_runs_its_own_code():
     assert status(compare(block(), train, "cpu")) == (False, "the model is not on a CUDA device")
 
 
-@pytest.mark.parametrize("way", ["detach", "delete"])
+@pytest.mark.parametrize("way", ["revert", "delete"])
 def test_graphs_are_freed(cpu_recorder, way):
     model = compare(block(), train, "cpu")
     assert cpu_recorder.reserved_bytes() > 0
-    if way == "detach":
-        replay.detach(model)
+    if way == "revert":
+        revert(model)
     else:
         weight, model = weakref.ref(model[0].weight), None
         gc.collect()

@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
-from eaves.nn import replay
+from eaves.nn import replay, revert
 from eaves.nn.replay import call, captures
 
 
@@ -99,10 +99,9 @@ def test_dynamo_keeps_its_settings_and_the_models_code_stays_uncompiled(device):
     assert not eval_frame._debug_get_cache_entry_list(Net.forward.__code__)
 
 
-def test_detaching_leaves_nothing_of_eaves(device):
+def test_reverting_leaves_nothing_of_eaves(device):
     model = compare(Net(with_a_wait, body=block()), train, device)
-    replay.detach(model)
-    assert b"eaves" not in pickle.dumps([vars(each) for each in model.modules()])
+    assert b"eaves" not in pickle.dumps(revert(model))
 
 
 @pytest.fixture
@@ -142,7 +141,9 @@ def test_gradients_are_reduced_while_backward_goes_on(device, monkeypatch):
 @pytest.mark.usefixtures("one_rank")
 def test_unused_parameters_under_distributed_data_parallel(device, monkeypatch):
     def loop(model, batch):
-        return train(DistributedDataParallel(model, find_unused_parameters=True), batch, 8, lambda y: y[0].sum())
+        return train(
+            DistributedDataParallel(model, find_unused_parameters=True), batch, 8, lambda y: y[0].square().mean()
+        )
 
     monkeypatch.setattr(captures, "_FEWEST_STAGE_BYTES", 0)
     model = Net(lambda self, x: (self.main(x), self.auxiliary(x)), main=block(), auxiliary=block(), spare=linear())

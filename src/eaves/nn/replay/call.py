@@ -18,7 +18,7 @@ from torch import Tensor
 from eaves.nn.replay import internals
 from eaves.nn.replay.capture import Capture
 from eaves.nn.replay.tensors import copy_into, empty_as
-from eaves.runtime.pytorch.private.autograd import autograd_function
+from eaves.runtime.pytorch.private.autograd import autograd_function, keeps_graph
 from eaves.runtime.pytorch.private.storage import increment_versions
 
 _REMEDY = "Convert the model with graph=False to do that."
@@ -101,7 +101,7 @@ class Call:
                 gradients = [*internals.clone_all(list(capture.stages[stage].gradients.values()))]
             gradients += [None] * (len(self.inputs_of[stage]) - len(gradients))
         self._seeds = {}
-        if stage == len(capture.stages) - 1 and not internals.retains_graph():
+        if stage == len(capture.stages) - 1 and not keeps_graph():
             self._is_spent = True
             capture.pool.vacate()
             del self.capture, self.derivative  # The caller may keep its loss, and with it this call, for a long time.
@@ -120,7 +120,7 @@ class Call:
     def _may_launch(self) -> bool:
         """The graphs serve one set of results, and they overwrite the activations as they go."""
         capture = self.capture
-        if self._totals or internals.retains_graph():
+        if self._totals or keeps_graph():
             return False
         if self._seeds.keys() == capture.seeds.keys():
             capture.unexpected_uses.clear()

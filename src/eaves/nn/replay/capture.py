@@ -19,6 +19,10 @@ from eaves.nn.replay.saved import SavedTensors, forgetting_activations
 from eaves.nn.replay.tensors import copy_into, empty_as, memory_of, results_of
 
 
+class PoolInUse(Exception):
+    """A warm-up may have left a tensor in the pool, as a cache would, where the pool's graphs would overwrite it."""
+
+
 @dataclass
 class Stage:
     """A part of backward, after which some of the inputs have their whole gradients."""
@@ -71,8 +75,9 @@ class Capture:
         with self._undisturbed():
             self.recorder.prepare()
             self.recorder.free_cached_memory()
-            self._warm_up(inputs, copied)
-            torch.clear_autocast_cache()
+            with self._memory_for_warm_up():
+                self._warm_up(inputs, copied)
+                torch.clear_autocast_cache()
             self.recorder.free_cached_memory()
             self._record(inputs, copied, used_results, stage_bytes)
 
@@ -99,6 +104,23 @@ class Capture:
                     graph, pool = self._recording
                     self.recorder.abandon(graph, pool.handle)
                 raise
+
+    @contextmanager
+    def _memory_for_warm_up(self) -> Iterator[None]:
+        """A pool that has graphs is idle, and has room. But cuDNN's trials of algorithms would enlarge it for good."""
+        pool, recorder = self.pool, self.recorder
+        if not pool.has_graphs or self.backward_pool.is_shared or torch.backends.cudnn.benchmark:
+            yield
+            return
+        before = recorder.allocated_bytes(pool.handle)
+        try:
+            with recorder.allocating_from(pool.handle):
+                yield
+        except NotWhole as refusal:
+            raise PoolInUse from refusal
+        gc.collect(0)
+        if recorder.allocated_bytes(pool.handle) > before:
+            raise PoolInUse
 
     def _as_leaf(self, tensor: Tensor, original: Tensor) -> Tensor:
         """A new leaf has none of the caller's hooks, and no cast in autocast's cache."""
@@ -158,6 +180,9 @@ class Capture:
                 used_results = self.derivative.likely_results()
             self._record_backward(used_results, stage_bytes)
         saved.drop_owners()
+        is_certain = len(self.derivative.roots) == 1  # Of several results, the loss may ignore any.
+        certain = {index for stage in self.stages for index in stage.gradients if is_certain}
+        self.may_lack_gradient = self.derivative.leaves.keys() - certain
 
     def _record_backward(self, used_results: frozenset[int], stage_bytes: float) -> None:
         roots, leaves = self.derivative.roots, self.derivative.leaves

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, distributed, nn
 
 from eaves.nn.replay import internals
-from eaves.nn.replay.capture import Capture
+from eaves.nn.replay.capture import Capture, PoolInUse
 from eaves.nn.replay.errors import NotReplayed, NotWhole
 from eaves.nn.replay.program import Program
 from eaves.nn.replay.recorder import Pool, Recorder
 from eaves.nn.replay.tensors import memory_of
 
 Scratch = weakref.WeakValueDictionary[torch.device, Pool]
-"""A model's pool for graphs that leave nothing in it. It is never busy, so all the model's blocks can share it."""
+"""The pool that a model's blocks share, for inference and backward. Those leave nothing in it, so it is never busy."""
 
 _MOST_POOLS = 4
 """Each call that waits for its backward needs a pool. Contrastive and adversarial losses make two or three."""
@@ -87,17 +87,17 @@ class Captures:
         self._captures = [capture for capture in self._captures if capture.program is not program]
 
     def _free_pool(self, program: Program, recorder: Recorder) -> Pool:
-        pools = dict.fromkeys(each.pool for each in self._captures if each.stages and each.recorder is recorder)
-        if free := next((pool for pool in pools if not pool.is_busy), None):
-            return free
-        if not program.is_differentiable:
+        if not self._is_whole_model and not program.is_differentiable:
             return self._scratch_pool(recorder)
+        pools = {each.pool for each in self._captures if each.recorder is recorder and not each.pool.is_shared}
+        if free := next((each.pool for each in self._captures if each.pool in pools and not each.pool.is_busy), None):
+            return free
         if len(pools) >= _MOST_POOLS:
             raise NotReplayed(f"{_MOST_POOLS} earlier calls still wait for their backward")
         return Pool(recorder)
 
     def _scratch_pool(self, recorder: Recorder) -> Pool:
-        return self._scratch.setdefault(recorder.device, Pool(recorder))
+        return self._scratch.setdefault(recorder.device, Pool(recorder, is_shared=True))
 
     def _record(self, program: Program, inputs: Sequence[Tensor], resident: list[int], pool: Pool) -> Capture:
         if not self._allowance.spend():
@@ -116,6 +116,8 @@ class Captures:
         except Exception as error:
             self._captures = [each for each in self._captures if each.pool is not pool]
             self._scratch.clear()
+            if isinstance(error, PoolInUse):
+                return self._record(program, inputs, resident, Pool(pool.recorder))
             headline = str(error).strip().partition("\n")[0]
             raise CaptureFailed(f"its capture failed with {type(error).__name__}: {headline}") from None
         self._captures.append(capture)
@@ -140,7 +142,6 @@ def _check_call(capture: Capture, inputs: Sequence[Tensor]) -> None:
     """Refuse what would make this one call differ from the model's own code, though the trace's guards hold."""
     if any(memory_of(inputs[index]) in capture.written_memory for index in capture.arguments):
         raise NotReplayed("an argument shares memory with a buffer that the call changes")
-    derivative = capture.derivative
-    # Autograd would call the hook with None, where the loss ignores all the results that depend on the tensor.
-    if len(derivative.roots) > 1 and any(internals.has_gradient_hooks(inputs[index]) for index in derivative.leaves):
-        raise NotReplayed("it has several results, and a weight or an argument has a hook for its gradient")
+    # Autograd would call such a hook with None, where the model's own code would not call it at all.
+    if any(internals.has_gradient_hooks(inputs[index]) for index in capture.may_lack_gradient):
+        raise NotReplayed("a weight or an argument has a hook for a gradient that it may not get")

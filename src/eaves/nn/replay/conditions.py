@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 
+from eaves.nn.fusion.callees import SKIPPED
 from eaves.nn.replay import internals
-from eaves.nn.replay.errors import NotReplayed
+from eaves.nn.replay.errors import NotReplayed, NotWhole
 from eaves.runtime.pytorch.private import autograd, modes
 
 
@@ -80,8 +81,12 @@ def check_context() -> None:
         raise NotReplayed("the call is inside a checkpoint, or under other hooks for saved tensors")
 
 
-def check_unsharded(module: nn.Module) -> None:
+def check_modules(module: nn.Module) -> None:
+    if SKIPPED in vars(module):
+        raise NotReplayed("it was skipped")
     for each in module.modules():
+        if SKIPPED in vars(each):
+            raise NotWhole("a module in it was skipped")
         is_managed = getattr(each, "_is_fsdp_managed_module", False)
         if is_managed or any(cls.__module__.startswith("torch.distributed.fsdp") for cls in type(each).__mro__):
             raise NotReplayed("FSDP moves the parameters at every step")

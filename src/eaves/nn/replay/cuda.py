@@ -20,6 +20,7 @@ class CudaRecorder:
         self._lock = threading.RLock()
         self._workspace_pool = self.new_pool()
         self._workspace_graph: Any = None
+        self._is_in_pool = False
         # With another allocator, memory that a capture has freed does not keep its address.
         self._is_supported = torch.version.hip is None and torch.cuda.get_allocator_backend() == "native"
 
@@ -57,7 +58,23 @@ class CudaRecorder:
                 callers.wait_stream(self._stream)
 
     def free_cached_memory(self) -> None:
-        torch.cuda.empty_cache()
+        if not self._is_in_pool:
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def allocating_from(self, pool: Any) -> Iterator[None]:
+        internals.start_allocating_from(pool, self.device)
+        self._is_in_pool = True
+        try:
+            yield
+        finally:
+            self._is_in_pool = False
+            internals.stop_allocating_from(pool, self.device)
+            internals.release_pool(pool, self.device)
+
+    def allocated_bytes(self, pool: Any) -> int:
+        segments = torch.cuda.memory_snapshot()
+        return sum(each["allocated_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(pool))
 
     def prepare(self) -> None:
         # cuBLAS gets a workspace for each stream, whose address the graphs keep. `torch.compile` frees the workspaces

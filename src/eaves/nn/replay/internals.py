@@ -32,7 +32,6 @@ has_forward_gradients = _look_up("torch._C:_is_fwd_grad_enabled")
 backward_pass = _look_up("torch._C:_current_graph_task_id")
 """A number for the backward pass that is running, or -1."""
 running_node = _look_up("torch._C:_current_autograd_node")
-retains_graph = _look_up("torch._C:_autograd._get_current_graph_task_keep_graph")
 accumulates_into_all_leaves = _look_up("torch.autograd:_is_checkpoint_valid")
 """This is false in a backward pass that names its inputs, as `torch.autograd.grad` does."""
 _storage_at = _look_up("torch._C:_construct_storage_from_data_pointer")
@@ -92,6 +91,14 @@ def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.run(function)
 
 
+def failing_guard(function: Any, arguments: dict[str, Any]) -> str:
+    """The source of the first guard that fails for these arguments, with Dynamo's comment on where it came from."""
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    return " ".join(
+        part for entry in entries for part in entry.guard_manager.check_verbose(arguments).verbose_code_parts
+    )
+
+
 def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 
@@ -118,6 +125,10 @@ def increment_all(counters: list[Tensor]) -> None:
     _add_to_all(counters, 1)
 
 
+def logs_usage(target: object) -> bool:
+    return target is torch._C._log_api_usage_once
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -132,6 +143,15 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def creation_order(node: Any) -> int:
     return node._sequence_nr()
+
+
+def start_allocating_from(pool: Any, device: torch.device) -> None:
+    """This holds for the calling thread. It also counts as a user of the pool, until `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+
+
+def release_pool(pool: Any, device: torch.device) -> None:
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 def stop_allocating_from(pool: Any, device: torch.device) -> None:

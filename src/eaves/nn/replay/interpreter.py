@@ -1,44 +1,82 @@
-"""Runs a program's operations, at warm-up and at capture."""
+"""Runs a program's operations through the evaluator, as rewritten code does, so that they get all of its fusions.
 
+This runs only at warm-up and capture, where its cost on the host does not matter.
+"""
+
+import operator
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from eaves.nn.fusion.evaluator import Evaluator
 from eaves.nn.replay.program import CHECKPOINT, Program
-
-original_code = nullcontext
 
 
 def run(program: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _Interpreter(program.graph, program).run(*inputs)
+    return _Interpreter(program.graph, program).run(inputs)
 
 
-class _Interpreter(fx.Interpreter):
-    def __init__(self, graph: fx.GraphModule, program: Program) -> None:
-        super().__init__(graph)
-        self.program, self.extra_traceback = program, False
+class _Interpreter:
+    def __init__(self, module: fx.GraphModule, program: Program) -> None:
+        self._module, self._program, self._evaluator = module, program, Evaluator()
+        self._values: dict[fx.Node, Any] = {}
+        uses: list[fx.Node] = []
+        fx.map_arg([(node.args, node.kwargs) for node in module.graph.nodes], uses.append)
+        self._uses_left = Counter(uses)
 
-    def run_node(self, node: fx.Node) -> Any:
-        if node in self.program.constants:
-            return self.program.constants[node].clone()
-        if str(node.target) == CHECKPOINT:
-            return self._checkpoint(node)
-        return super().run_node(node)
+    def run(self, inputs: Sequence[Tensor]) -> Any:
+        graph = self._module.graph
+        self._values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self._values[node] = self._step(node)
+                if not node.users:
+                    del self._values[node]
+        self._evaluator.flush()
+        return self._real(graph.output_node().args[0])
 
-    def _checkpoint(self, node: Any) -> Any:
+    def _step(self, node: Any) -> Any:
+        evaluator, target = self._evaluator, node.target
+        if node.op == "get_attr":
+            return operator.attrgetter(target)(self._module)
+        if node in self._program.constants:
+            return self._program.constants[node].clone()
+        if str(target) == CHECKPOINT:
+            return self._checkpoint(*node.args)
+        args = [self._operand(each) for each in node.args]
+        kwargs = {name: self._operand(each) for name, each in node.kwargs.items()}
+        if node.op == "call_method":
+            return evaluator.call(evaluator.method(args[0], target), *args[1:], **kwargs)
+        name = getattr(target, "__name__", "")
+        if len(args) == 2 and getattr(operator, name, None) is target:
+            return evaluator.operate(name, *args)
+        return evaluator.call(target, *args, **kwargs)
+
+    def _operand(self, argument: Any) -> Any:
+        """An argument for the evaluator. Its operation may still be pending, unless it lies in a container."""
+        if not isinstance(argument, fx.Node):
+            return self._real(argument)
+        self._uses_left[argument] -= 1
+        if self._uses_left[argument]:
+            return self._evaluator.share(self._values[argument])
+        return self._values.pop(argument)
+
+    def _real(self, argument: Any) -> Any:
+        real = fx.map_arg(argument, lambda node: self._evaluator.unwrap(self._operand(node)))
+        return list(real) if isinstance(real, list) else real  # The lists of fx are a subclass.
+
+    def _checkpoint(self, body: fx.Node, *operands: fx.Node) -> Any:
         """As in the model's own code, the activations are the checkpoint's arguments, and the weights are not."""
-        body, *operands = node.args
-        graph, program = self.env[body], self.program
-        weights = {each: self.env[each] for each in operands if each.op == "placeholder"}
+        self._evaluator.flush()
+        module, program = self._real(body), self._program
+        weights = {each: self._real(each) for each in operands if each.op == "placeholder"}
         computed = [each for each in operands if each not in weights]
 
         def run_body(*activations: Tensor) -> Any:
             values = weights | dict(zip(computed, activations, strict=True))
-            return _Interpreter(graph, program).run(*(values[each] for each in operands))
+            return _Interpreter(module, program).run([values[each] for each in operands])
 
-        return checkpoint(
-            run_body, *(self.env[each] for each in computed), use_reentrant=False, preserve_rng_state=False
-        )
+        return checkpoint(run_body, *self._real(computed), use_reentrant=False, preserve_rng_state=False)

@@ -1,5 +1,6 @@
 """Checks that a CUDA graph can stand for a traced graph of operations, and notes what a capture must know of it."""
 
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from eaves.nn.replay import internals
 from eaves.nn.replay.errors import NotWhole
+from eaves.nn.replay.simplify import simplify
 
 CHECKPOINT = "tag_activation_checkpoint"
 
@@ -39,8 +41,10 @@ class Program:
         """What `torch.tensor` would upload. A capture cannot upload, so these are made beforehand."""
         self.has_checkpoint = False
         for each in graph.modules():
-            for node in each.graph.nodes if isinstance(each, fx.GraphModule) else ():
-                self._admit(node)
+            if isinstance(each, fx.GraphModule):
+                for node in each.graph.nodes:
+                    self._admit(node)
+                simplify(each.graph)
         self.inputs: list[Tensor] = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         """Dynamo's stand-ins, which have shapes and types but no data."""
         returned: Any = graph.graph.output_node().args[0]
@@ -92,6 +96,10 @@ def _problem_of_step(node: fx.Node) -> str | None:
         body = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
         is_plain = node.kwargs.get("use_reentrant") is False and "_checkpoint_context_fn" not in body.meta
         return None if is_plain else "it has a checkpoint that is reentrant or has a `context_fn`"
+    if target in (operator.getitem, operator.setitem) and isinstance(example_of(node.args[0]), Tensor):
+        indices = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:2]
+        if any(isinstance(each, tuple | list | range) for each in indices):
+            return "it uploads a list of indices"
     if internals.is_operator(target):
         return None if str(target).startswith(_PURE_OPERATORS) else f"it calls the operator `{target}`"
     name = getattr(target, "__name__", type(target).__name__)

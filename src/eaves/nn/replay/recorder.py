@@ -37,6 +37,12 @@ class Recorder(Protocol):
     def prepare(self) -> None:
         """Set up what the device's libraries would otherwise allocate during the next warm-up or recording."""
 
+    def allocating_from(self, pool: Any) -> AbstractContextManager[Any]:
+        """The work inside runs at once, in the memory of a pool that has graphs."""
+
+    def allocated_bytes(self, pool: Any) -> int:
+        """How much of a pool belongs to tensors."""
+
     def begin(self, pool: Any) -> Graph:
         """Record the work that follows, and do not run it."""
 
@@ -56,14 +62,20 @@ class Pool:
     drops the call.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, is_shared: bool = False) -> None:
         self.recorder, self.handle = recorder, recorder.new_pool()
+        self.is_shared = is_shared
+        """Whether the captures of several blocks lie in it."""
         self._first_graph: Graph | None = None
         self._call: weakref.ref[Any] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._call is not None and self._call() is not None
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._first_graph is not None
 
     def reserve(self, call: object) -> None:
         self._call = weakref.ref(call)

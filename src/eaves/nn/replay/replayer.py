@@ -20,7 +20,7 @@ from eaves.nn.replay import internals
 from eaves.nn.replay.call import replay
 from eaves.nn.replay.captures import Allowance, CaptureFailed, Captures, Scratch
 from eaves.nn.replay.code_guard import CodeGuard
-from eaves.nn.replay.conditions import Signature, check_context, check_unsharded, signature_of
+from eaves.nn.replay.conditions import Signature, check_context, check_modules, signature_of
 from eaves.nn.replay.errors import NotReplayed, NotWhole, NotYetReplayed
 from eaves.nn.replay.program import Program
 from eaves.nn.replay.recorder import RECORDERS, Recorder
@@ -170,8 +170,9 @@ class Replayer:
     def _trace(self, history: _History, recorder: Recorder, args: Any, kwargs: Any) -> _Entry:
         unused = [entry for entry in history.entries if not entry.is_reused]
         if len(unused) >= _MOST_UNUSED_OF_A_SIGNATURE:
+            guard = unused[0].trace.failing_guard(self.module, args, kwargs)
             self._drop(history, unused)
-            history.refusal = NotWhole, "an argument, attribute or global that it reads keeps changing"
+            history.refusal = NotWhole, f"something that it reads keeps changing: {guard}"
         if history.refusal:
             kind, reason = history.refusal
             raise kind(reason)
@@ -180,7 +181,7 @@ class Replayer:
         if not self._traces.spend():
             raise NotReplayed("its sizes or settings keep changing")
         try:
-            check_unsharded(self.module)
+            check_modules(self.module)
             trace = Trace(self.module, args, kwargs)
             entry = _Entry(trace, Program(trace.graph, recorder.device))
         except NotReplayed as refusal:
@@ -268,23 +269,3 @@ def detach(model: nn.Module) -> None:
                 del vars(module)[name]
                 if replayer.module is module:
                     replayer._forget()
-
-
-def statuses(model: nn.Module) -> dict[nn.Module, Status]:
-    """How each module of `model` ran in the latest call. Those that nothing would replay are left out."""
-    found: dict[nn.Module, Status] = {}
-
-    def visit(module: nn.Module, status: Status | None, is_divided: bool) -> None:
-        replayer = vars(module).get(internals.CALL)
-        if isinstance(replayer, Replayer) and replayer.module is module and not (status and status.replayed):
-            # A block that has never been called leaves the answer to the module around it and to its own blocks.
-            is_block_in_use = is_divided and replayer.status.replayed is not None
-            if replayer.root is replayer or is_block_in_use:
-                status, is_divided = replayer.status, replayer.is_divided
-        if status is not None:
-            found[module] = status
-        for child in module.children():
-            visit(child, status, is_divided)
-
-    visit(model, None, False)
-    return found

@@ -82,6 +82,9 @@ class SavedTensors:
         self._all.add(saved)
         return saved
 
+    _pack.refuses_writes = True  # type: ignore[attr-defined]
+    """This tells a layer that keeps its input to make no copy of it: `check_unchanged` would find a write."""
+
     def _unpack(self, saved: _Saved) -> Tensor:
         node = internals.running_node()
         if saved.owner is None:

@@ -1,7 +1,7 @@
 """Copies tensors into and out of a capture's buffers, so that the caller sees the strides and aliases it would have."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class Output(NamedTuple):
     """How one of a program's outputs is made from the copies that a call has taken out of the capture."""
 
     result: int
-    view: tuple[torch.Size, tuple[int, ...], int] | None = None
+    view: tuple[Any, ...] | None = None
     """The shape, strides and offset, where the output shares its result with other outputs."""
     is_detached: bool = False
 

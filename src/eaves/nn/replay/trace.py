@@ -6,6 +6,7 @@ trace is then shared with the user's `torch.compile`, none counts towards its li
 
 import builtins
 import random
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -14,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from eaves.nn.fusion.context import original_code
 from eaves.nn.replay import internals
 from eaves.nn.replay.errors import NotWhole
 from eaves.nn.replay.internals import call_of
-from eaves.nn.replay.interpreter import original_code
 from eaves.nn.replay.program import where
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -76,7 +77,13 @@ class Trace:
         if self._backend.graph is None:
             raise NotWhole("Dynamo is turned off")
         self.graph, self._backend.graph = self._backend.graph, None
-        self._guarded = internals.without_tracing(function)
+        self._function, self._guarded = function, internals.without_tracing(function)
+
+    def failing_guard(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """The condition that this call breaks, and the line that relied on it."""
+        guard = internals.failing_guard(self._function, {"module": module, "args": args, "kwargs": kwargs})
+        condition = guard.partition("#")[0].strip()
+        return f"`{condition}`" + where(re.findall(r"# (\S+):(\d+) in ", guard))
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run) -> Any:
         """The call's result, with its side effects made. If a guard fails, this only returns NotImplemented."""
