@@ -21,12 +21,12 @@ def bench(arguments, *paths):
 
 def test_converted_model_follows_the_loss_of_the_eager_one(tmp_path):
     pytest.importorskip("torchvision")
-    arguments = "--model resnet50 --batch 2 --steps 2 --variants eager,converted --jobs 2 --warm-caches"
+    arguments = "--model resnet18 --batch 8 --steps 2 --variants eager,converted --jobs 2 --warm-caches"
     result = bench(f"{arguments} --json", tmp_path / "run.json", "--chart", tmp_path / "run.svg")
     assert result.exit_code == 0, result.output
-    assert all(text in (tmp_path / "run.svg").read_text() for text in ("resnet50, batch 2", "after convert", " ms"))
+    assert all(text in (tmp_path / "run.svg").read_text() for text in ("resnet18, batch 8", "after convert", " ms"))
     saved = json.loads((tmp_path / "run.json").read_text())
-    assert (saved["format"], saved["kind"], saved["run"]["batch"]) == (1, "model", 2)
+    assert (saved["format"], saved["kind"], saved["run"]["batch"]) == (1, "model", 8)
     eager, converted = saved["results"]
     assert eager["losses"][1] < eager["losses"][0]
     assert converted["losses"] == pytest.approx(eager["losses"], rel=1e-4)
@@ -36,11 +36,13 @@ def test_converted_model_follows_the_loss_of_the_eager_one(tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_step_replays_as_a_cuda_graph(tmp_path):
-    arguments = "--device cuda --model decoder --batch 1 --steps 3 --variants converted --graph --warm-caches"
+    arguments = "--device cuda --model decoder --batch 1 --steps 7 --variants converted,replayed --graph --warm-caches"
     result = bench(f"{arguments} --json", tmp_path / "run.json")
     assert result.exit_code == 0, result.output
-    (converted,) = json.loads((tmp_path / "run.json").read_text())["results"]
+    converted, replayed = json.loads((tmp_path / "run.json").read_text())["results"]
     assert converted["graph_seconds"] > 0
+    assert replayed["capture_seconds"] > 0
+    assert replayed["losses"] == pytest.approx(converted["losses"], rel=1e-2)
 
 
 @pytest.fixture
@@ -138,6 +140,7 @@ def test_tiny_calls_cover_each_layer_and_phase(tmp_path, monkeypatch):
         ("--model resnet50 --batch many", "usual"),
         ("--model resnet50 --jobs 0", "jobs"),
         ("--model resnet50 --graph", "cuda"),
+        ("--model resnet50 --variants eager,replayed", "cuda"),
         ("--model resnet50 --steps 1", "steps"),
         ("--model resnet50 --tiny-calls", "alone"),
         ("--tiny-calls --device numpy", "cuda"),

@@ -25,6 +25,8 @@ VARIANT_STYLES = {
     "compiled": STYLES["compile"],
     "converted": ("after convert", STYLES[OURS][1]),
     "both": ("after convert, compiled", "#56B4E9"),
+    "replayed": ("after convert, graph=True", "#009E73"),
+    "reduce-overhead": ("torch.compile, reduce-overhead", "#CC79A7"),
 }
 SWEPT = {"softmax": "row width", "row_conv": "context"}
 SHARE = "share of copy speed"

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from eaves.bench.models.results import Comparison, Measurement, ModelRun
+from eaves.bench.models.results import COMPILED_VARIANTS, Comparison, Measurement, ModelRun
 
 STEPS_PER_TURN = 6
 
@@ -61,7 +61,7 @@ class _Process:
 def _prepare(processes: list[_Process], jobs: int) -> None:
     jobs = min(jobs, len(processes))
     share = _SHARED_MEMORY_FRACTION / jobs if jobs > 1 else 1.0
-    slowest_first = sorted(processes, key=lambda process: process.result.variant not in ("compiled", "both"))
+    slowest_first = sorted(processes, key=lambda process: process.result.variant not in COMPILED_VARIANTS)
     with ThreadPoolExecutor(jobs) as threads:
         list(threads.map(lambda process: process.call("prepare", share), slowest_first))
     for process in processes:

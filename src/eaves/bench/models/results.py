@@ -8,8 +8,10 @@ from eaves.bench.models.catalog import MODELS
 from eaves.bench.tables import LONGEST_FAILURE, new_table
 from eaves.runtime import checks
 
-VARIANTS = ("eager", "compiled", "converted", "both")
-"""The last is converted and then compiled."""
+VARIANTS = ("eager", "compiled", "converted", "both", "replayed", "reduce-overhead")
+"""`both` is converted and then compiled. `replayed` is `graph=True`, and the last is that mode of `torch.compile`."""
+COMPILED_VARIANTS = ("compiled", "both", "reduce-overhead")
+GRAPHED_VARIANTS = ("replayed", "reduce-overhead")
 DEFAULT_VARIANTS = ("eager", "compiled", "converted")
 
 
@@ -41,6 +43,8 @@ class ModelRun:
             raise ValueError(f"jobs must be 1 or more, not {self.jobs}")
         if self.graph and self.device != "cuda":
             raise ValueError("--graph replays a CUDA graph, so it needs --device cuda")
+        if self.device != "cuda" and (graphed := set(self.variants) & set(GRAPHED_VARIANTS)):
+            raise ValueError(f"the variant {min(graphed)} replays CUDA graphs, so it needs --device cuda")
 
     def __str__(self) -> str:
         precision = "bfloat16 autocast" if self.device == "cuda" else "float32"
@@ -63,6 +67,10 @@ class Measurement:
     """The median step, replayed as one CUDA graph."""
     convert_seconds: float | None = None
     failure: str | None = None
+    capture_seconds: float | None = None
+    """The second and third steps of a variant with CUDA graphs, in which it records them."""
+    reserved_bytes: int | None = None
+    """What PyTorch's allocator holds on a GPU. Unlike `peak_bytes`, this counts the memory of graphs."""
 
 
 @dataclass
@@ -75,7 +83,17 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     """Gains are over the first variant. The gap is the furthest that the loss ever strays from that one's."""
     run, baseline = comparison.run, comparison.results[0]
     graph_columns = ["graph ms", "gain"] if run.graph else []
-    columns = ["step ms", "gain", *graph_columns, "convert s", "first s", "peak MiB", "last loss", "loss gap"]
+    columns = [
+        "step ms",
+        "gain",
+        *graph_columns,
+        "convert s",
+        "first s",
+        "capture s",
+        "MiB",
+        "last loss",
+        "loss gap",
+    ]
     table = new_table(str(run), "variant", *columns)
     for each in comparison.results:
         gaps = [abs(loss - other) for loss, other in zip(each.losses, baseline.losses, strict=False)]
@@ -85,7 +103,8 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
             *(_time_and_gain(each.graph_seconds, baseline.graph_seconds) if run.graph else ()),
             _cell(each.convert_seconds, ".2f"),
             _cell(each.first_step_seconds, ".1f"),
-            _cell(each.peak_bytes and each.peak_bytes / 2**20, ".0f"),
+            _cell(each.capture_seconds, ".1f"),
+            _cell((each.reserved_bytes or each.peak_bytes or 0) / 2**20 or None, ".0f"),
             _cell(each.losses[-1] if each.losses else None, ".4f"),
             _cell(max(gaps, default=None), ".4f"),
         )

@@ -22,7 +22,7 @@ import typer
 
 from eaves.bench.devices import DeviceName, open_device
 from eaves.bench.models.catalog import MODELS
-from eaves.bench.models.results import Comparison, Measurement, ModelRun
+from eaves.bench.models.results import GRAPHED_VARIANTS, Comparison, Measurement, ModelRun
 from eaves.bench.results import installed_versions, save_json
 from eaves.runtime import checks
 
@@ -152,10 +152,12 @@ def _warm_up(runs: list[ModelRun]) -> None:
 
 
 def _take_turns(run: ModelRun, seconds: float) -> Comparison:
+    from eaves.bench.models.variant import STEPS_TO_CAPTURE
+
     times: dict[Any, list[float]] = {variant: [] for variant in _variants}
     for variant in _variants:
         variant.select(run.batch, run.training)
-        variant.time_steps(1)
+        variant.time_steps(STEPS_TO_CAPTURE if variant.name in GRAPHED_VARIANTS else 1)
     turns, end = 0, time.perf_counter() + (seconds if run.training else seconds / 2)
     while turns < _FEWEST_TURNS or time.perf_counter() < end:
         for variant in reversed(_variants) if turns % 2 else _variants:

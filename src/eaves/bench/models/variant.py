@@ -9,7 +9,11 @@ from typing import Any
 import torch
 
 from eaves.bench.models.catalog import MODELS
+from eaves.bench.models.results import COMPILED_VARIANTS
 from eaves.nn import convert
+
+STEPS_TO_CAPTURE = 3
+"""After this many steps, both variants with CUDA graphs have recorded them."""
 
 
 def leave_default_stream() -> None:
@@ -29,11 +33,11 @@ class Variant:
     def transform(self) -> float | None:
         """Convert or compile the model, as the variant's name says. The result is the seconds of `convert`."""
         started, seconds = time.perf_counter(), None
-        if self.name in ("converted", "both"):
-            convert(self._model)
+        if self.name in ("converted", "both", "replayed"):
+            convert(self._model, graph=self.name == "replayed")
             seconds = time.perf_counter() - started
-        if self.name in ("compiled", "both"):
-            self._model = torch.compile(self._model)
+        if self.name in COMPILED_VARIANTS:
+            self._model = torch.compile(self._model, mode=self.name if self.name == "reduce-overhead" else None)
         return seconds
 
     def select(self, samples: int, training: bool) -> None:

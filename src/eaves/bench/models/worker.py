@@ -1,6 +1,7 @@
 """One variant of one model, in a process of its own. `comparison.py` calls the methods of its `Worker` in turn.
 
-Between calls a worker holds only its weights and its batch, so that many workers fit on one GPU.
+Between calls a worker holds only its weights and its batch, so that many workers fit on one GPU. The variants
+with CUDA graphs also hold their activations' memory.
 """
 
 import gc
@@ -9,8 +10,8 @@ import time
 
 import torch
 
-from eaves.bench.models.results import Measurement, ModelRun
-from eaves.bench.models.variant import Variant, leave_default_stream
+from eaves.bench.models.results import GRAPHED_VARIANTS, Measurement, ModelRun
+from eaves.bench.models.variant import STEPS_TO_CAPTURE, Variant, leave_default_stream
 from eaves.runtime import system
 
 _MOST_REPLAYS = 15
@@ -58,16 +59,20 @@ class Worker:
     def take_steps(self, count: int) -> Measurement:
         """Launch steps from Python. The first of several is not timed, since it gets the memory back."""
         losses, seconds = self._variant.time_steps(count)
+        if self.result.variant in GRAPHED_VARIANTS and self.result.capture_seconds is None:
+            self.result.capture_seconds, seconds = sum(seconds[: STEPS_TO_CAPTURE - 1]), seconds[STEPS_TO_CAPTURE - 2 :]
         self.result.losses += torch.stack(losses).tolist()
         self._step_seconds += seconds[1:] or seconds
         self.result.step_seconds = statistics.median(self._step_seconds)
         if self.on_gpu:
             self.result.peak_bytes = torch.cuda.max_memory_allocated()
+            self.result.reserved_bytes = torch.cuda.memory_reserved()
             torch.cuda.empty_cache()
         else:
             self.result.peak_bytes = system.peak_memory_bytes()
         return self.result
 
     def replay_graph(self) -> Measurement:
-        self.result.graph_seconds = self._variant.time_as_one_graph(min(self.run.steps, _MOST_REPLAYS))
+        if self.result.variant not in GRAPHED_VARIANTS:
+            self.result.graph_seconds = self._variant.time_as_one_graph(min(self.run.steps, _MOST_REPLAYS))
         return self.result
