@@ -9,6 +9,7 @@ import eaves
 from eaves.ops.common.norm import Phase
 from eaves.ops.layer_norm import reference
 from eaves.runtime.accuracy import assert_close
+from eaves.runtime.gpu.cuda import cuda_device
 
 
 def on(*kinds):
@@ -51,7 +52,7 @@ def test_a_strided_axis_is_read_once(backend, name):
 
 
 LONG = {
-    "rows": lambda: Case(random((3, 70001)), skip=float32),
+    "rows": lambda: Case(random((2, 140_001)), skip=float32),
     "columns": lambda: Case(random((2, 3000, 72), float16), 1, rms=True),
 }
 
@@ -66,12 +67,13 @@ def test_a_row_too_long_to_keep_is_read_again(backend, name):
 
 
 @on("cuda", "cupy")
-@pytest.mark.parametrize("shape", [(70, 40000), (300, 32768)], ids=str)
+@pytest.mark.parametrize("shape", [(70, 40000), (40, 65536)], ids=str)
 @pytest.mark.parametrize("rms", [False, True])
 def test_a_cluster_holds_a_long_row(backend, shape, rms):
+    if cuda_device(0).target.max_cluster < 4:
+        pytest.skip("this GPU has no clusters")
     for launches in Case(random(shape, bfloat16), rms=rms, skip=bfloat16).check(backend):
-        phases = [launch.constants["PHASE"] for launch in main_launches(launches)]
-        assert (phases == [Phase.BOTH]) or main_launches(launches)[0].geometry.cluster == 1
+        assert [launch.geometry.cluster > 1 for launch in main_launches(launches)] == [True]
 
 
 @pytest.mark.sanitize

@@ -45,9 +45,9 @@ KERNEL backward(GLOBAL const s_t *s, GLOBAL const dy_t *dy, GLOBAL const dsum_t 
         }
         const Vec means = CENTRES && held ? load_per_row(mean + row) : splat(0);
         const Vec variances = held ? load_per_row(var + row) : splat(1);
-        if (PREFETCHES && row + PREFETCHES * row_step < rows) {
+        const i64 next_row = row + row_step;
+        if ((SUMS_WEIGHT || SUMS_BIAS) && next_row < rows) {
             // While the block computes, its registers hold no loads, so L2 takes the next ones.
-            const i64 next_row = row + PREFETCHES * row_step;
             const Dims next = unravel(next_row, shape, OUTER);
             EACH_HELD(item) {
                 prefetch_to_l2(AT(s, next, start + item * ITEM_STEP));

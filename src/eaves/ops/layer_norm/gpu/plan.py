@@ -26,7 +26,6 @@ _TYPE_CODES = {float16: "F16", bfloat16: "BF16", float32: "F32", float64: "F64"}
 _BLOCK = 256
 _MOST_STEPS = 128
 """A thread adds at most this many rows' terms of a parameter's gradient in one chain."""
-PREFETCHES = 1
 
 
 def forward(plan: Plan, problem: Problem) -> None:
@@ -57,11 +56,7 @@ def backward(plan: Plan, problem: Problem, dweight: View | None, dbias: View | N
 
     def launch(problem: Problem, phase: Phase, stripes: int, row_sums: View | None, *terms: View | None) -> None:
         weight_terms, bias_terms = terms
-        constants = {
-            "SUMS_WEIGHT": bool(weight_terms),
-            "SUMS_BIAS": bool(bias_terms),
-            "PREFETCHES": PREFETCHES * any(terms),
-        }
+        constants = {"SUMS_WEIGHT": bool(weight_terms), "SUMS_BIAS": bool(bias_terms)}
         sums = {"row_sums": row_sums, "weight_terms": weight_terms, "bias_terms": bias_terms}
         _launch(plan, BACKWARD, problem, tiling, phase, stripes, constants, stripes=stripes, **sums)
 
@@ -85,7 +80,9 @@ def _parts(problem: Problem, tiling: Tiling) -> int:
 
 def _stripes(plan: Plan, tiling: Tiling, tiles: int, parts: int) -> int:
     """How many blocks share the tiles of one part. Few and whole waves of them leave few terms to add afterwards."""
-    wave = symbolic.maximum(plan.target.units * tiling.resident(plan.target) // parts, 1)
+    # A cluster must lie within one group of multiprocessors, so large clusters leave some of those idle.
+    units = plan.target.units * 7 // 8 if tiling.cluster > 2 else plan.target.units
+    wave = symbolic.maximum(units * tiling.resident(plan.target) // parts, 1)
     stripes = wave * ceil_div(tiles, wave * _MOST_STEPS)
     return ceil_div(tiles, ceil_div(tiles, stripes))
 
@@ -177,7 +174,7 @@ def _sum_terms(plan: Plan, terms: list[View], totals: list[View]) -> None:
     """One launch adds up the first axis of one or two arrays of terms."""
     sources, width = terms[0].shape
     threads = min(_BLOCK, plan.target.max_threads)
-    across = threads if sources <= 8 else 8
+    across = threads if sources <= 8 else min(32, threads) if sources <= 64 else 8
     blocks_each = ceil_div(width, across)
     plan.launch(
         SUM_TERMS,

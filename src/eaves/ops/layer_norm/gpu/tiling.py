@@ -77,7 +77,7 @@ def _items(problem: Problem, vector_bytes: int) -> tuple[int, int]:
 
 
 def _registers(problem: Problem, vec: int, items: int, sums: int) -> int:
-    """An estimate, which the compiler's reports for the benchmark's kernels bear out."""
+    """An estimate. The tests marked `cards` check that it leaves the benchmark's kernels without spills."""
 
     def words(*names: str) -> int:
         return sum(ceil_div(vec * problem.tensors[name].itemsize, 4) for name in names if name in problem.tensors)
