@@ -284,6 +284,8 @@ def test_meta_tensors(layer, device):
         y, gradients = outputs_and_gradients(layer.to(x.device), x)
         return y.stride(), [(tensor.shape, tensor.dtype) for tensor in (y, *gradients)]
 
+    for module in layer.modules():
+        module.momentum = 0.1  # PyTorch's layer runs on meta tensors, and could not read its count of batches.
     assert layouts(frames(device)) == layouts(frames("meta"))
 
 
@@ -402,11 +404,15 @@ def test_autograd_notices_a_write(device, write):
 
 
 @on_each_device
-def test_training_bumps_the_version_of_each_buffer(device):
-    norm = eaves.nn.BatchNorm1d(WIDTH, device=device, dtype=torch.float64)
-    before = [buffer._version for buffer in norm.buffers()]
-    norm(frames(device))
-    assert all(buffer._version > version for buffer, version in zip(norm.buffers(), before, strict=True))
+def test_training_bumps_the_versions_that_pytorch_bumps(device):
+    """PyTorch's layer keeps its running statistics for backward, so a bump would break an earlier call of it."""
+    norms = [module.BatchNorm1d(WIDTH, device=device, dtype=torch.float64) for module in (eaves.nn, nn)]
+    bumps = []
+    for norm in norms:
+        before = [buffer._version for buffer in norm.buffers()]
+        norm(frames(device))
+        bumps.append([buffer._version > version for buffer, version in zip(norm.buffers(), before, strict=True)])
+    assert bumps[0] == bumps[1]
 
 
 @on_each_device
