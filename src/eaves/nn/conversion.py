@@ -11,8 +11,8 @@ from eaves import stored
 from eaves.nn import internals, namesake, replay
 from eaves.nn.adapters import timm
 from eaves.nn.adapters.ultralytics import warn_of_trainer
-from eaves.nn.batch_norm import SyncBatchNorm
-from eaves.nn.fusion import calls, obstacles
+from eaves.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from eaves.nn.fusion import obstacles
 from eaves.nn.fusion.blocks import fuse, unfuse
 from eaves.nn.fusion.callees import SKIPPED, is_layer
 from eaves.nn.namesake import REPLACED, Namesake
@@ -21,6 +21,9 @@ from eaves.nn.rewrite import classes
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | type[nn.Module]
+
+_OUR_BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
+_BATCH_NORMS = (*_OUR_BATCH_NORMS, *map(namesake.namesake_of, _OUR_BATCH_NORMS))
 
 
 def convert(
@@ -126,7 +129,7 @@ def _become_namesake(layer: nn.Module) -> None:
 def _synchronize(norm: nn.Module, group: Any) -> str | None:
     """Make a batch norm a synchronized one of Eaves, or say why it must stay as it is."""
     theirs, was_synchronized = type(norm), isinstance(norm, nn.SyncBatchNorm)
-    ours = SyncBatchNorm if theirs in calls.LAYERS else timm.synchronized_class(theirs)
+    ours = timm.synchronized_class(theirs) or (SyncBatchNorm if theirs in _BATCH_NORMS else None)
     if ours is None or "forward" in vars(norm):
         return None if was_synchronized else obstacles.why_not_a_known_layer(norm) or "it is a subclass"
     if not was_synchronized:

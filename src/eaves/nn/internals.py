@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,15 +31,46 @@ def has_usual_call(module_class: type) -> bool:
     return module_class.__call__ is _MODULE_CALL
 
 
-def has_hooks(state: dict[str, Any]) -> bool:
-    """Whether the module with this `__dict__` has a hook, or was compiled in place."""
+def only_forward(module: nn.Module, mark: str | None = None) -> Any:
+    """The function that a call of the module comes down to, or None if the call does more, as a hook does.
+
+    It is None too for a module that has the attribute `mark`.
+    """
+    state, module_class = module.__dict__, type(module)  # A class with `__getattr__` makes other look-ups slow.
     if not _HAS_HOOK_TABLES or state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
-        return True
-    return bool(state["_backward_pre_hooks"]) or state.get("_compiled_call_impl") is not None
+        return None
+    if state["_backward_pre_hooks"] or mark in state or module_class.__call__ is not _MODULE_CALL:
+        return None
+    if "_compiled_call_impl" in state and state["_compiled_call_impl"] is not None:
+        return None
+    if "forward" not in state:
+        return module_class.forward
+    own = state["forward"]  # Accelerate leaves the bound method here when it removes its hooks.
+    return own.__func__ if isinstance(own, MethodType) and own.__self__ is module else None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return not _HAS_HOOK_TABLES or any(vars(module).get(name) for name in _HOOK_TABLES)
+
+
+_MODULE_GETATTR = nn.Module.__getattr__
+
+
+def has_usual_getattr(module_class: Any) -> bool:
+    return module_class.__getattr__ is _MODULE_GETATTR
+
+
+def plain_child(module: nn.Module, name: str) -> nn.Module | None:
+    """The child of this name, unless another attribute hides it. PyTorch finds it after a look-up that fails slowly."""
+    state, module_class = module.__dict__, type(module)
+    child = state["_modules"].get(name) if "_modules" in state else None
+    if child is None or name in state or module_class.__getattr__ is not _MODULE_GETATTR:
+        return None
+    is_hidden = hasattr(module_class, name) or module_class.__getattribute__ is not object.__getattribute__
+    return None if is_hidden else child
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
-    """A module's children by name. Its attributes find one only after a look-up that fails, which is slow."""
     return module.__dict__.get("_modules", {})
 
 
@@ -100,6 +132,9 @@ def batch_norm_uses_cudnn(x: Tensor, weight: Tensor, bias: Tensor, training: boo
 
 # Modes and autograd.
 
+compiler_callback: Callable[[], Any] = look_up("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+"""It is true inside a call of a compiled function, where the compiler looks at each Python function that starts."""
+is_jit_tracing: Callable[[], bool] = look_up("torch._C:_is_tracing", torch.jit.is_tracing)
 _count_function_modes = look_up("torch._C:_len_torch_function_stack", always)
 _function_mode_at = look_up("torch._C:_get_function_stack_at", always)
 

@@ -2,16 +2,14 @@
 
 import sys
 from dataclasses import replace
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
-from eaves.nn import adapters, internals
+from eaves.nn import adapters
 from eaves.nn.fusion import calls, rules  # noqa: F401  Importing the rules fills the tables of calls.
 from eaves.nn.fusion.calls import Call
-from eaves.nn.fusion.constants import constant
 from eaves.nn.rewrite import entries, functions, wrappers
 
 SKIPPED = "_eaves_skipped"
@@ -19,7 +17,6 @@ SKIPPED = "_eaves_skipped"
 
 LIBRARIES = sys.stdlib_module_names | {"torch", "eaves", "numpy"}
 """The packages whose functions are never rewritten."""
-_MODULE_GETATTR = nn.Module.__getattr__
 _SEQUENTIAL_FORWARD = nn.Sequential.forward
 
 
@@ -29,63 +26,42 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def layer_of(module_class: type) -> Call | None:
-    return calls.LAYERS.get(module_class) or adapters.layer_of(module_class)
+    """The call that a module of this class makes. Another library's layer joins the table when it is first met."""
+    layer = calls.LAYERS.get(module_class)
+    if layer is None or not layer.originals.are_intact():
+        adapted = adapters.layer_of(module_class)
+        if adapted is not None:
+            layer = calls.LAYERS[module_class] = adapted
+    return layer
 
 
 def function_call(callee: Any) -> Call | None:
-    """The call that a function makes. The compiler can only compare a function with others, not ask for its name."""
-    if is_dynamo_compiling():
-        found = [known for known in constant(_all_functions, None) if known.function is callee]
-        return found[0] if found else None
-    name = callee.__name__
-    for known in calls.FUNCTIONS.get(name, ()):
+    """The call that a function makes. Another library's function joins the table when it is first met."""
+    for known in calls.FUNCTIONS.get(callee.__name__, ()):
         if known.function is callee:
             return known
     adapted = adapters.function_call(callee)
     if adapted is not None:
-        calls.FUNCTIONS.setdefault(name, []).append(replace(adapted, function=callee))
+        calls.FUNCTIONS.setdefault(callee.__name__, []).append(replace(adapted, function=callee))
     return adapted
 
 
-def _all_functions(_: None) -> tuple[Call, ...]:
+def known_functions(_: None) -> tuple[Call, ...]:
     return tuple(known for named in calls.FUNCTIONS.values() for known in named)
-
-
-def only_forward(module: nn.Module) -> Any:
-    """The function that a call of the module comes down to, or None if the call does more than run a method."""
-    state, module_class = module.__dict__, type(module)  # A class with `__getattr__` makes other look-ups slow.
-    if internals.has_hooks(state) or SKIPPED in state or not internals.has_usual_call(module_class):
-        return None
-    if "forward" not in state:
-        return module_class.forward
-    own = state["forward"]  # Accelerate leaves the bound method here when it removes its hooks.
-    return own.__func__ if isinstance(own, MethodType) and own.__self__ is module else None
-
-
-def has_usual_attributes(module_class: Any) -> bool:
-    return module_class.__getattr__ is _MODULE_GETATTR and module_class.__getattribute__ is object.__getattribute__
-
-
-def has_usual_look_up(module_class: Any) -> bool:
-    return module_class.__getattribute__ is object.__getattribute__
-
-
-def plain_child(module: nn.Module, name: str) -> nn.Module | None:
-    """The child of this name, unless another attribute hides it."""
-    child = internals.children_of(module).get(name)
-    if child is None or name in module.__dict__ or hasattr(type(module), name):
-        return None
-    return child if has_usual_attributes(type(module)) else None
 
 
 def is_wanted(function: Any) -> bool:
     """Whether `convert` has found that a fusion may lie in a function. Its decorators do not count."""
     if type(function) is not FunctionType:
         return False
+    if id(function.__code__) in functions.WANTED:
+        return True
     if not function.__dict__:
-        return functions.is_wanted(function)
+        return False
     inner = wrappers.innermost(function)
-    return entries.target_of(function) is not None or (type(inner) is FunctionType and functions.is_wanted(inner))
+    return entries.target_of(function) is not None or (
+        type(inner) is FunctionType and id(inner.__code__) in functions.WANTED
+    )
 
 
 def is_python_code(function: Any) -> bool:

@@ -35,7 +35,7 @@ def original_code() -> Iterator[None]:
 
 @modes.constant_under_compile
 def _wants_original_code() -> bool:
-    return _ORIGINAL_CODE.is_on or torch.jit.is_tracing() or not internals.has_usual_call(nn.Module)
+    return _ORIGINAL_CODE.is_on or internals.is_jit_tracing() or not internals.has_usual_call(nn.Module)
 
 
 @modes.constant_under_compile

@@ -1,62 +1,38 @@
-"""What rewritten code calls: see `rewrite/syntax.py`. It decides at each call, from the modules and tensors it meets.
+"""What rewritten code calls for a call: see `rewrite/syntax.py`. It decides from the modules and tensors that it meets.
 
 A call becomes an operation for the window, or enters the callee's rewritten code, or is made as it was written. So a
-hook, a patch, a swapped child or another branch needs no new `convert`.
+hook, a patch, a swapped child or another branch needs no new `convert`. A model comes here thousands of times a step,
+and each further Python function on the way costs a host-bound model about 0.1% of its time.
 """
 
-import operator
-from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
-from eaves.nn.fusion import callees, calls, saved_inputs
+from eaves.nn.fusion import callees, calls
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
+from eaves.nn.fusion.constructs import BoundMethod, Constructs, Helper
 from eaves.nn.fusion.graph import Value
-from eaves.nn.fusion.window import Window
 from eaves.nn.rewrite import entries, functions
 from eaves.nn.rewrite.source import NotRewritable
 
-_CONTAINERS = (list, tuple, dict, range)
-_MODULE_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_INERT = (type(None), int, float, str, nn.Module, *_CONTAINERS)
-"""Testing, comparing or indexing these computes nothing from a tensor."""
-_HAVE_BUILT_IN_METHODS = (Value, Tensor, str, set, *_CONTAINERS)
-_METADATA = ("shape", "ndim", "dtype", "device")
-_NO_KEYWORDS: dict[str, Any] = {}
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
-class BoundMethod:
-    """A method of a tensor, a value or a container. The compiler cannot tell the type of the built-in object."""
-
-    def __init__(self, receiver: Any, name: str) -> None:
-        self.receiver, self.name = receiver, name
-
-
-class Helper:
-    """A global function. Unlike one that traced code has made, it is a constant to the compiler, and can be entered."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-
-class Partial:
-    """What stands for a layer that compiled code builds. The compiler would put a function of its own there."""
-
-    def __init__(self, function: Any, kwargs: dict[str, Any]) -> None:
-        self.function, self.kwargs = function, kwargs
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs, **self.kwargs)
-
-
-def start(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     """What an entry does: call a function in rewritten form, under a new evaluator."""
-    evaluator = Evaluator()
+    if is_dynamo_compiling():
+        evaluator: Evaluator = CompiledEvaluator()
+    elif internals.compiler_callback():
+        # The compiler has met a graph break in the rewritten code. It copes with one far better in the original.
+        return function(*args, **kwargs)
+    else:
+        evaluator = Evaluator()
     if not evaluator.is_active():
         return function(*args, **kwargs)
     try:
@@ -65,141 +41,98 @@ def start(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         evaluator.flush()  # A layer that was called before an exception has still updated its statistics.
 
 
-class Evaluator(Window):
-    # Python's own constructs. Those that may run a user's code, or read a tensor, flush the window first.
+def redecorated(function: Any) -> Any:
+    """A decorated function with an entry under copies of its decorators, or else the function as it is."""
+    try:
+        return entries.redecorated(function, start) if callees.is_decorated(function) else function
+    except NotRewritable:
+        return function
 
-    def read(self, value: Any) -> Any:
-        if (self.pending or self.notes) and not isinstance(value, _INERT):
-            self.flush()
-        return value
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        if (self.pending or self.notes) and not is_plain_attribute(owner, name):
-            self.flush()
-        return getattr(owner, name)
-
-    def reflect(self, function: Any, owner: Any, name: str, *default: Any) -> Any:
-        """`getattr` or `hasattr`."""
-        if (self.pending or self.notes) and not is_plain_attribute(owner, name):
-            self.flush()
-        return function(owner, name, *default)
-
-    def method(self, owner: Any, name: str) -> Any:
-        """An attribute that is about to be called."""
-        if isinstance(owner, nn.Module):
-            child = None if is_dynamo_compiling() else callees.plain_child(owner, name)
-            if child is not None:
-                return child
-        elif isinstance(owner, _HAVE_BUILT_IN_METHODS):
-            return BoundMethod(owner, name)
-        return self.attribute(owner, name)
-
-    def helper(self, callee: Any) -> Any:
-        """A global that is about to be called."""
-        return Helper(callee) if isinstance(callee, FunctionType) else callee
-
-    def iterate(self, container: Any, view: str | None = None) -> Any:
-        """The items of a container, or of one of its views such as `values`."""
-        if is_standard_container(container, view):
-            return container if view is None else getattr(container, view)()
-        self.flush()
-        return self._flushing(container if view is None else getattr(container, view)())
-
-    def _flushing(self, items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            yield item
-            self.flush()
-
-    def unwrap_all(self, arguments: Any) -> Any:
-        """`unwrap` for the tuple of `*args` or the dictionary of `**kwargs`."""
-        if isinstance(arguments, tuple):
-            return tuple([self.unwrap(each) for each in arguments])
-        return {name: self.unwrap(each) for name, each in arguments.items()}
-
-    def written(self, target: Any) -> Any:
-        """An object that is about to be changed in place. Nothing is pending."""
-        if saved_inputs.are_kept():
-            saved_inputs.copy_before_write(target)
-        return target
-
-    def operate(self, name: str, left: Any, right: Any) -> Any:
-        """A binary operator, by its name in the module `operator`."""
-        if isinstance(left, (Value, Tensor)) or isinstance(right, (Value, Tensor)):
-            describe = calls.OPERATORS.get(name)
-            result = self.offer(describe(left, right)) if describe is not None and self.is_active() else None
-            if result is not None:
-                return result
-        left, right = self.read(self.unwrap(left)), self.read(self.unwrap(right))
-        return getattr(operator, name)(self.written(left) if name[0] == "i" else left, right)
-
-    # Calls.
-
-    def apply(self, callee: Any, x: Any) -> Any:
-        """`call` with one argument. Nearly all calls are such, and packing arguments would slow them down."""
-        if isinstance(callee, nn.Module):
-            return self._call_module(callee, (x,), _NO_KEYWORDS)
-        return self._call_function(callee, (x,), _NO_KEYWORDS)
+class Evaluator(Constructs):
+    # The compiler and the dry run replace these look-ups.
+    _layer_of = staticmethod(calls.LAYERS.get)
+    _adapted_layer_of = staticmethod(callees.layer_of)
+    _function_call = staticmethod(callees.function_call)
+    _only_forward = staticmethod(internals.only_forward)
+    _is_wanted = staticmethod(callees.is_wanted)
+    _may_rewrite = staticmethod(callees.may_rewrite)
+    _target_of = staticmethod(entries.target_of)
+    _rewritten = staticmethod(functions.rewritten_function)
+    _redecorated = staticmethod(redecorated)
+    _ignores_patches = False
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(callee, nn.Module):
-            return self._call_module(callee, args, kwargs)
-        return self._call_function(callee, args, kwargs)
+        if not isinstance(callee, nn.Module):
+            return self._call_function(callee, args, kwargs)
+        if not (self._is_active or self.is_active()):
+            return self.run(callee, args, kwargs)
+        module_class: Any = type(callee)
+        layer, forward = self._layer_of(module_class), self._only_forward(callee, callees.SKIPPED)
+        if layer is None:
+            is_entered = forward is not None and (
+                self._is_wanted(forward) or self._is_small(callee, forward, args, kwargs)
+            )
+            if is_entered if self._decisions is None else self._decisions.settle(module_class, is_entered):
+                return self.enter(forward or module_class.forward, (callee, *args), kwargs)
+            layer = self._adapted_layer_of(module_class)
+            if layer is None:
+                return self.run(callee, args, kwargs)
+        is_plain = forward is module_class.forward and (self._ignores_patches or layer.originals.are_intact())
+        if is_plain if self._decisions is None else self._decisions.settle(layer.describe, is_plain):
+            result = self._offer_call(layer, (callee,), args, kwargs)
+            if result is not None:
+                return self._call_children(callee, layer.children, result) if layer.children else result
+        return self.run(callee, args, kwargs)
 
-    def _call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_active or self.is_active():
-            module_class: Any = type(module)
-            layer = constant(callees.layer_of, module_class)
-            forward = self._only_forward(module)
-            if layer is not None:
-                is_plain = forward is module_class.forward and self._is_intact(layer)
-                result = self._call_layer(layer, module, args, kwargs) if self.decide(module_class, is_plain) else None
-                if result is not None:
-                    return result
-            elif self.decide(module_class, forward is not None and self._wants_method(module, forward, args, kwargs)):
-                return self.enter(forward or module_class.forward, (module, *args), kwargs)
-        return self.run(module, args, kwargs)
+    def _is_small(self, module: nn.Module, forward: Any, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a module gets a pending value, and may well be an activation, since it holds nothing else."""
+        if not self.pending or not (isinstance(module, nn.Sequential) or not internals.children_of(module)):
+            return False
+        gets_pending = any(type(each) is Value and each.pending is not None for each in (*args, *kwargs.values()))
+        return gets_pending and self._adapted_layer_of(type(module)) is None and self._may_rewrite(forward)
 
-    def _call_layer(self, layer: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._offer_call(layer, (module,), args, kwargs)
-        for name in layer.children if result is not None else ():
-            child = None if is_dynamo_compiling() else callees.plain_child(module, name)
-            child = self.reflect(getattr, module, name, None) if child is None else child
-            result = result if child is None else self.apply(child, result)
+    def _call_children(self, layer: nn.Module, names: tuple[str, ...], result: Any) -> Any:
+        for name in names:
+            child = self._plain_child(layer, name)
+            child = self.reflect(getattr, layer, name, None) if child is None else child
+            result = result if child is None else self.call(child, result)
         return result
 
-    def _call_function(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_function(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
         if type(callee) is BoundMethod:
             return self._call_bound_method(callee.receiver, callee.name, args, kwargs)
-        if type(callee) is Helper:
-            callee = callee.function
-            if self.is_active() and (self._wants_function(callee) or _gets_a_module(callee, args)):
-                return self.enter(callee, args, kwargs)
-        if type(callee) is Partial:
-            return self._call_function(callee.function, args, {**kwargs, **callee.kwargs})
-        if is_dynamo_compiling() and not args:
-            for layer_class, function in calls.LAYERS_AS_FUNCTIONS:
-                if callee is layer_class:
-                    return Partial(function, self.unwrap_all(kwargs))
+        is_helper = type(callee) is Helper
+        callee = callee.function if is_helper else callee
+        if not (self._is_active or self.is_active()):
+            return self.run(callee, args, kwargs)
         if isinstance(callee, MethodType):
-            module: Any = callee.__self__
-            function = callee.__func__
-            is_of_block = isinstance(module, nn.Module) and callees.SKIPPED not in module.__dict__
-            is_wanted = is_of_block and self._wants_method(module, function, (), _NO_KEYWORDS)
-            if (is_wanted or _gets_a_module(function, args)) and self.is_active():
-                return self.enter(function, (module, *args), kwargs)
-        elif isinstance(callee, (FunctionType, BuiltinFunctionType)) and self.is_active():
-            known = callees.function_call(callee)
-            if known is not None and self.decide(known.describe, known.originals.are_intact()):
+            owner, function = callee.__self__, callee.__func__
+            is_of_block = isinstance(owner, nn.Module) and callees.SKIPPED not in owner.__dict__
+            if (is_of_block and self._is_wanted(function)) or self._gets_a_module(function, args):
+                return self.enter(function, (owner, *args), kwargs)
+        elif isinstance(callee, (FunctionType, BuiltinFunctionType)):
+            known = self._function_call(callee)
+            if known is None:
+                if is_helper and (self._wants_helper(callee) or self._gets_a_module(callee, args)):
+                    return self.enter(callee, args, kwargs)
+            elif self.decide(known.describe, self._ignores_patches or known.originals.are_intact()):
                 result = self._offer_call(known, (), args, kwargs)
                 if result is not None:
                     return result
-        elif (
-            args and isinstance(args[0], nn.Module) and self.is_active() and _gets_a_module(type(callee).__call__, args)
-        ):
+        elif args and isinstance(args[0], nn.Module) and self._gets_a_module(type(callee).__call__, args):
             return self.enter(type(callee).__call__, (callee, *args), kwargs)
         return self.run(callee, args, kwargs)
 
-    def _call_bound_method(self, receiver: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _wants_helper(self, function: Any) -> bool:
+        return self._is_wanted(function)
+
+    def _gets_a_module(self, function: Any, args: Arguments) -> bool:
+        """Whether Python code is handed a module, and so may call its layers, as a processor of `diffusers` does."""
+        is_handed = any(isinstance(each, nn.Module) and callees.SKIPPED not in each.__dict__ for each in args)
+        return is_handed and isinstance(function, FunctionType) and self._may_rewrite(function)
+
+    def _call_bound_method(self, receiver: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
         if type(receiver) is list and name == "append":  # This runs no code, so operations and notes may stay.
             return self._call_unseen(receiver.append, self.unwrap_all(args), kwargs)
         known = calls.TENSOR_METHODS.get(name) if isinstance(receiver, (Value, Tensor)) else None
@@ -211,7 +144,7 @@ class Evaluator(Window):
         method = self.attribute(self.written(receiver) if name[-1] == "_" else receiver, name)
         return self._call_unseen(method, self.unwrap_all(args), self.unwrap_all(kwargs))
 
-    def _offer_call(self, known: Call, own: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _offer_call(self, known: Call, own: Arguments, args: Arguments, kwargs: Keywords) -> Any:
         """The result of a known call, or None if it must be made as it was written."""
         if len(args) > known.operands:
             args = (*args[: known.operands], *self.unwrap_all(args[known.operands :]))
@@ -223,7 +156,18 @@ class Evaluator(Window):
             return None
         return None if operation is None else self.offer(operation)
 
-    def run(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Call a function in its rewritten form, if it has one."""
+        target = self._target_of(function)
+        if target is not None:
+            function = getattr(target.owner, target.name)
+        rewritten = self._rewritten(function)
+        if rewritten is not None:
+            return rewritten(*args, **kwargs, _eaves=self)
+        # A decorator may set a mode or look at the arguments, so the code under it gets an evaluator of its own.
+        return self.run(self._redecorated(function), args, kwargs)
+
+    def run(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Make a call as it was written."""
         self.flush()
         args, kwargs = self.unwrap_all(args), self.unwrap_all(kwargs) if kwargs else kwargs
@@ -232,78 +176,42 @@ class Evaluator(Window):
                 self.written(target)
         return self._call_unseen(callee, args, kwargs)
 
-    # A dry run replaces the rest.
-
-    _minds_writes = staticmethod(saved_inputs.are_kept)
-
-    def _call_unseen(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_unseen(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
         return callee(*args, **kwargs)
 
-    def _only_forward(self, module: nn.Module) -> Any:
-        return callees.only_forward(module)
 
-    def _is_intact(self, layer: Call) -> bool:
-        return layer.originals.are_intact()
+class _BuiltLayer:
+    """A layer that compiled code has built, as the function that it calls and the keywords that it was given."""
 
-    def _wants_function(self, function: FunctionType) -> bool:
-        return constant(callees.is_wanted, function)
+    def __init__(self, function: Any, kwargs: Keywords) -> None:
+        self.function, self.kwargs = function, kwargs
 
-    def _wants_method(self, module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether to enter a method. A small module that gets a pending value may well be an activation."""
-        if constant(callees.is_wanted, function):
-            return True
-        gets_pending = any(type(each) is Value and each.pending is not None for each in (*args, *kwargs.values()))
-        is_small = isinstance(module, nn.Sequential) or not internals.children_of(module)
-        return gets_pending and is_small and constant(callees.may_rewrite, function)
-
-    def enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call a function in its rewritten form, if it has one."""
-        target = constant(entries.target_of, function)
-        if target is not None:
-            function = getattr(target.owner, target.name)
-        rewritten = constant(_undecorated, function)
-        if rewritten is not None:
-            return rewritten(*args, **kwargs, _eaves=self)
-        # A decorator may set a mode or look at the arguments, so the code under it gets an evaluator of its own.
-        return self.run(constant(redecorated, function), args, kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs, **self.kwargs)
 
 
-def _gets_a_module(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether Python code is handed a module, and so may call its layers, as a processor of `diffusers` does."""
-    is_handed = any(isinstance(each, nn.Module) and callees.SKIPPED not in each.__dict__ for each in args)
-    return is_handed and isinstance(function, FunctionType) and constant(callees.may_rewrite, function)
+class CompiledEvaluator(Evaluator):
+    """The evaluator that torch.compile traces. It makes each look-up once, and traces only what it must guard."""
 
+    _layer_of = _adapted_layer_of = staticmethod(lambda module_class: constant(callees.layer_of, module_class))  # type: ignore[assignment]
+    _is_wanted = staticmethod(lambda function: constant(callees.is_wanted, function))
+    _may_rewrite = staticmethod(lambda function: constant(callees.may_rewrite, function))
+    _target_of = staticmethod(lambda function: constant(entries.target_of, function))
+    _rewritten = staticmethod(lambda function: constant(functions.rewritten_function, function))
+    _redecorated = staticmethod(lambda function: constant(redecorated, function))
+    _plain_child = staticmethod(lambda module, name: None)
+    _minds_writes = staticmethod(lambda: False)  # The compiler turns writes into copies by itself.
 
-def _undecorated(function: Any) -> FunctionType | None:
-    is_plain = type(function) is FunctionType and "__wrapped__" not in function.__dict__
-    return functions.rewritten_function(function) if is_plain else None
+    @staticmethod
+    def _function_call(callee: Any) -> Call | None:  # type: ignore[override]
+        """The compiler can compare any function with others, but cannot ask each for its name."""
+        found = [known for known in constant(callees.known_functions, None) if known.function is callee]
+        return found[0] if found else None
 
-
-def redecorated(function: Any) -> Any:
-    try:
-        return entries.redecorated(function, start) if callees.is_decorated(function) else function
-    except NotRewritable:
-        return function
-
-
-def is_plain_attribute(owner: Any, name: str) -> bool:
-    """Whether reading an attribute runs no code of the user's, such as a property, and reads no tensor's values."""
-    if isinstance(owner, nn.Module):
-        found = getattr(type(owner), name, None)
-        if not isinstance(found, FunctionType) and hasattr(type(found), "__get__"):
-            return False
-        if callees.has_usual_attributes(type(owner)):
-            return True
-        # A class's own `__getattr__`, as in `diffusers`, is taken to hand a child on as PyTorch's does.
-        is_stored = hasattr(type(owner), name) or name in owner.__dict__ or name in internals.children_of(owner)
-        return is_stored and callees.has_usual_look_up(type(owner))
-    return isinstance(owner, ModuleType) or (type(owner) is Tensor and name in _METADATA)
-
-
-def is_standard_container(container: Any, view: str | None) -> bool:
-    """Whether iterating over a container, or over one of its views, runs no code of the user's."""
-    name = view or "__iter__"
-    for base in (*_MODULE_CONTAINERS, nn.Module, *_CONTAINERS):
-        if isinstance(container, base):
-            return getattr(type(container), name, None) is getattr(base, name, base)
-    return False
+    def _call_function(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if type(callee) is _BuiltLayer:
+            return super()._call_function(callee.function, args, {**kwargs, **callee.kwargs})
+        for layer_class, function in calls.LAYERS_AS_FUNCTIONS if not args else ():
+            if callee is layer_class:
+                return _BuiltLayer(function, self.unwrap_all(kwargs))
+        return super()._call_function(callee, args, kwargs)

@@ -15,7 +15,8 @@ SHARED = "its result has another consumer"
 class Value:
     """A tensor inside rewritten code: the result of an operation, which may not have run yet."""
 
-    # Every convolution's result is a value, so the usual state costs no assignment.
+    # Every convolution's result is a value, so making one runs no Python code.
+    tensor: Any = None
     pending: Any = None
     """The operation that will make the tensor, until it has run."""
     position = 0
@@ -26,9 +27,6 @@ class Value:
     """Whether code that is not rewritten has been given the tensor."""
     alias: Any = None
     """What hands a second consumer another tensor of the same memory. It has `read(tensor)` and `expose()`."""
-
-    def __init__(self, tensor: Any = None) -> None:
-        self.tensor = tensor
 
 
 def tensor_of(operand: Any) -> Any:
@@ -105,6 +103,8 @@ class Rule:
     earlier_producer: ClassVar[type[Operation] | None] = None
     """The kind of an earlier operation, also pending, that must make the consumer's second operand."""
     consumers: ClassVar[tuple[type[Operation], ...]] = ()
+    size: ClassVar[float] = 0
+    """The matched operand needs this many times `sizes.FEWEST_ELEMENTS`. The window makes this cheap test first."""
     depends_on_size: ClassVar[bool] = False
     """Whether it pays only for some tensors. A dry run, which has none, then does not apply it."""
     frames: ClassVar[int] = 1

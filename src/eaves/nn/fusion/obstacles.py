@@ -18,9 +18,9 @@ def why_called_as_it_is(module: nn.Module) -> str | None:
     """What an evaluator must not pass over in a call of the module. The words follow the module's name."""
     if callees.SKIPPED in vars(module):
         return "was skipped"
-    if internals.has_hooks(vars(module)):
+    if internals.has_hooks(module):
         return "has a hook"
-    if callees.only_forward(module) is not type(module).forward:
+    if internals.only_forward(module) is not type(module).forward:
         return "has a call of its own"
     layer = callees.layer_of(type(module))
     return None if layer is None or layer.originals.are_intact() else PATCHED

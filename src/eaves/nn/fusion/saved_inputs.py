@@ -37,7 +37,7 @@ def run_keeping(x: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def are_kept() -> bool:
-    return not is_dynamo_compiling() and bool(_KEEPERS)
+    return bool(_KEEPERS)
 
 
 def copy_before_write(target: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eaves.nn.fusion import context
+from eaves.nn.fusion import context, sizes
 from eaves.nn.fusion.graph import Operation, Rule, Value
 
 
@@ -65,7 +65,8 @@ class Window:
         """A real value, for any code to keep. Operations that it does not depend on may stay pending."""
         if type(operand) is not Value:
             return operand
-        self.force(operand)
+        if operand.pending is not None:
+            self.force(operand)
         operand.is_shared = operand.is_exposed = True
         if operand.alias is not None:
             operand.alias.expose()
@@ -90,35 +91,49 @@ class Window:
     def offer(self, operation: Operation) -> Any:
         """The result of an operation, or None if the original call must be made."""
         x, other = operation.x, operation.other
-        for operand in (x, other) if self.pending else ():
-            if type(operand) is Value and operand.pending is not None:
-                for rule in operation.fusions:
-                    if self._matches(rule, operand, other if operand is x else x) and self._accepts(
-                        rule, operand, operation
-                    ):
-                        result = self._apply(rule, operand, operation)
+        if self.pending:
+            for operand in (x,) if other is None else (x, other):
+                for rule in operation.fusions if type(operand) is Value else ():
+                    producer = operand.pending
+                    if isinstance(producer, rule.producer) and not (
+                        rule.size and sizes.is_small(producer.x, rule.size)
+                    ):  # type: ignore[arg-type]
+                        result = self._try(rule, operand, operation)
                         if result is not None:
                             return result
-        if self.pending:
-            self.force(x)
-            self.force(other)
+            while (type(x) is Value and x.pending is not None) or (type(other) is Value and other.pending is not None):
+                self._run_oldest()
+        tensor = x.tensor if type(x) is Value else x
         for rule in operation.rules:
-            if self._accepts(rule, x, operation):
-                result = self._apply(rule, x, operation)
+            if not (rule.size and sizes.is_small(tensor, rule.size)):
+                result = self._try(rule, x, operation)
                 if result is not None:
                     return result
-        if not self._can_run(operation, x.tensor if type(x) is Value else x):
+        if not operation.fits(tensor) or operation.obstacle() is not None:
             return None
         if operation.waits and not (operation.overtakes and self.pending):
             return self.hold(operation)
         return self.compute(operation)
 
+    def _try(self, rule: Rule, operand: Any, operation: Operation) -> Any:
+        """Apply a rule whose producer matches, if the rest of its pattern and its condition hold."""
+        if rule.producer is not None and operation.other is not None:
+            second = operation.other if operand is operation.x else operation.x
+            is_earlier = type(second) is Value and second.pending is not None and second.position < operand.position
+            if rule.earlier_producer is None:
+                self.force(second if is_earlier else None)
+            elif not (is_earlier and isinstance(second.pending, rule.earlier_producer)):
+                return None
+        holds = rule.obstacle(operand, operation) is None and rule.fits(operand, operation)
+        holds = holds if self._decisions is None else self._decisions.settle(rule, holds)
+        return rule.apply(self, operand, operation) if holds else None
+
     def hold(self, operation: Operation) -> Value:
-        """Make an operation pending."""
+        """Make an operation pending. Its operands must have been computed."""
         self._take_operands(operation)
         value = Value()
-        self._count += 1
         value.pending, value.position = operation, self._count
+        self._count += 1
         self.pending.append(value)
         return value
 
@@ -135,53 +150,28 @@ class Window:
             while self.pending:
                 self._run_oldest()
         try:
-            result = self._execute(operation)
+            result = operation.run()
         except (TypeError, ValueError):
             return None
-        return self._new_value(result)
-
-    def _matches(self, rule: Rule, operand: Value, second: Any) -> bool:
-        """Whether a rule's pattern holds. An earlier operation that is no part of the pattern is computed first."""
-        if not isinstance(operand.pending, rule.producer or Operation):
-            return False
-        is_earlier = type(second) is Value and second.pending is not None and second.position < operand.position
-        if rule.earlier_producer is not None:
-            return is_earlier and isinstance(second.pending, rule.earlier_producer)
-        if is_earlier:
-            self.force(second)
-        return True
+        if type(result) is not Tensor:
+            return result
+        value = Value()
+        value.tensor = result
+        return value
 
     def _take_operands(self, operation: Operation) -> None:
         x = operation.x
-        if type(x) is Value:
-            operation.owns_x = not x.is_shared
-            operation.x = self.tensor_for_operation(x)
+        if type(x) is Value:  # This is `tensor_for_operation`, without the call.
+            operation.owns_x, x.is_shared = not x.is_shared, True
+            operation.x = x.tensor if x.alias is None else x.alias.read(x.tensor)
         if operation.other is not None:
             operation.other = self.tensor_for_operation(operation.other)
-
-    def _run_oldest(self) -> None:
-        value = self.pending.pop(0)
-        operation, value.pending = value.pending, None
-        value.tensor = self._execute(operation)
-
-    # A dry run replaces the rest, which touches tensors.
-
-    def _accepts(self, rule: Rule, operand: Any, operation: Operation) -> bool:
-        answer = rule.obstacle(operand, operation) is None and rule.fits(operand, operation)
-        return answer if self._decisions is None else self._decisions.settle(rule, answer)
-
-    def _apply(self, rule: Rule, operand: Any, operation: Operation) -> Any:
-        return rule.apply(self, operand, operation)
-
-    def _can_run(self, operation: Operation, x: Any) -> bool:
-        return operation.fits(x) and operation.obstacle() is None
 
     def _may_overtake(self, operation: Operation) -> bool:
         reads = operation.reads()
         return all(value.pending.lets_pass(reads) for value in self.pending)
 
-    def _execute(self, operation: Operation) -> Any:
-        return operation.run()
-
-    def _new_value(self, result: Any) -> Any:
-        return Value(result) if type(result) is Tensor else result
+    def _run_oldest(self) -> None:
+        value = self.pending.pop(0)
+        operation, value.pending = value.pending, None
+        value.tensor = operation.run()

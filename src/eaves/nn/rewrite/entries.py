@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from eaves.nn.rewrite import wrappers
+from eaves.nn.rewrite import functions, wrappers
 from eaves.runtime.pytorch.codegen import define
 
 Start = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -36,6 +36,7 @@ def method_entry(owner: Any, name: str, start: Start) -> FunctionType:
     entry = _entry(inner, f"_eaves_function.{name}", owner, start, is_exact)
     functools.update_wrapper(entry, original)
     vars(entry)[_TARGET] = Target(owner, name, entry.__code__)
+    functions.want(entry)
     return entry
 
 

@@ -10,6 +10,7 @@ import re
 import weakref
 from dataclasses import dataclass
 from types import CodeType, FunctionType
+from typing import Any
 
 from eaves.nn.rewrite.source import NotRewritable, compile_like, parse
 from eaves.nn.rewrite.syntax import rewrite
@@ -32,7 +33,8 @@ class Rewritten:
 
 # Code objects compare by value, and hashing one takes microseconds, so these hold their ids.
 _REWRITTEN: dict[int, Rewritten] = {}
-_WANTED: set[int] = set()
+WANTED: set[int] = set()
+"""The code in which a fusion may lie: see `want`."""
 _BY_VALUE: weakref.WeakKeyDictionary[CodeType, Rewritten] = weakref.WeakKeyDictionary()
 """This serves a copy of a code object that has lost the name of its file, as cloudpickle makes."""
 
@@ -48,9 +50,14 @@ def rewritten(function: FunctionType) -> Rewritten:
     return known
 
 
-def rewritten_function(function: FunctionType) -> FunctionType | None:
-    """A function that also takes an evaluator, by keyword, and may return a lazy value. None if there can be none."""
-    code = rewritten(function).code
+def rewritten_function(function: Any) -> FunctionType | None:
+    """A function that also takes an evaluator, by keyword, and may return a lazy value.
+
+    It is None for a function that has a decorator or cannot be rewritten.
+    """
+    if type(function) is not FunctionType or "__wrapped__" in function.__dict__:
+        return None
+    code = (_REWRITTEN.get(id(function.__code__)) or rewritten(function)).code
     if code is None:
         return None
     made = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
@@ -61,13 +68,9 @@ def rewritten_function(function: FunctionType) -> FunctionType | None:
 
 def want(function: FunctionType) -> None:
     """Have evaluators run the rewritten form whenever they meet this function's code, since a fusion lies in it."""
-    if not is_wanted(function):
-        _WANTED.add(id(function.__code__))
-        weakref.finalize(function.__code__, _WANTED.discard, id(function.__code__))
-
-
-def is_wanted(function: FunctionType) -> bool:
-    return id(function.__code__) in _WANTED
+    if id(function.__code__) not in WANTED:
+        WANTED.add(id(function.__code__))
+        weakref.finalize(function.__code__, WANTED.discard, id(function.__code__))
 
 
 def _rewrite(function: FunctionType) -> Rewritten:

@@ -1,8 +1,8 @@
 """Rewrites a function so that an evaluator sees its calls and operators. Its branches, loops and `with` blocks stay.
 
-    y = self.norm(conv(x))          y = _eaves.apply(_eaves.method(self, "norm"), _eaves.apply(conv, _eaves.share(x)))
+    y = self.norm(conv(x))          y = _eaves.call(_eaves.method(self, "norm"), _eaves.call(conv, _eaves.share(x)))
     y += x                    ->    y = _eaves.operate("iadd", y, x)
-    return torch.relu(y)            return _eaves.apply(torch.relu, y)
+    return torch.relu(y)            return _eaves.call(torch.relu, y)
 
 The evaluator may answer with a lazy value, which lives only in local variables. Every construct that is not listed here
 first has the evaluator run what is pending, and sees real values only.
@@ -266,8 +266,7 @@ class _Rewriter(ast.NodeTransformer):
                 return _with(node, args=[self._read(arguments[0])])
         elif self._may_concern_tensors(node):
             keywords = [_with(each, value=(self.lazy if each.arg else self._read)(each.value)) for each in keywords]
-            method = "apply" if is_plain and len(arguments) == 1 else "call"
-            return _ask(method, node, self._callee(callee), *map(self.lazy, arguments), keywords=keywords)
+            return _ask("call", node, self._callee(callee), *map(self.lazy, arguments), keywords=keywords)
         # The call stays in this frame, where `super`, warnings and loggers expect their caller.
         _with(node, args=list(map(self.visit, arguments)), keywords=list(map(self.visit, keywords)))
         if self._is_builtin(callee, "super"):

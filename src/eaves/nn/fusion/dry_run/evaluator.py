@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,15 +16,14 @@ from eaves.nn import internals
 from eaves.nn.adapters import accelerate
 from eaves.nn.fusion import callees, calls, obstacles
 from eaves.nn.fusion.calls import Call
+from eaves.nn.fusion.constructs import BoundMethod, is_plain_attribute, is_standard_container
 from eaves.nn.fusion.dry_run import unknown
 from eaves.nn.fusion.dry_run.interpreter import Interpreter
 from eaves.nn.fusion.dry_run.unknown import UNKNOWN, OptionalArgument, Unknown
-from eaves.nn.fusion.evaluator import BoundMethod, Evaluator, is_plain_attribute, is_standard_container, redecorated
-from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value
+from eaves.nn.fusion.evaluator import Evaluator, redecorated
+from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, is_private
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import entries, functions, wrappers
-
-_NOTHING_FOLLOWS = "no add or activation follows it directly"
 
 
 class Site(NamedTuple):
@@ -65,6 +65,27 @@ class Findings:
     """Whether a layer may keep an input for backward that the model is free to overwrite."""
 
 
+class _AnySize:
+    """A rule as the window sees it in a dry run: `holds` stands for its two conditions."""
+
+    size = 0
+    holds: Any = None
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.producer, self.earlier_producer, self.apply = (
+            rule,
+            rule.producer,
+            rule.earlier_producer,
+            rule.apply,
+        )
+
+    def obstacle(self, value: Any, operation: Operation) -> None:
+        return None
+
+    def fits(self, value: Any, operation: Operation) -> bool:
+        return self.holds()
+
+
 class DryEvaluator(Evaluator):
     """With `as_if_converted`, it follows a model in which all code is rewritten and nothing is hooked or patched."""
 
@@ -77,6 +98,7 @@ class DryEvaluator(Evaluator):
         self._stack: list[Frame] = []
         self._passed: dict[Value, set[Frame]] = defaultdict(set)
         self._layer: nn.Module | None = None
+        self._ignores_patches = as_if_converted
 
     def begin(self, module: nn.Module, name: str) -> None:
         """Follow a call of one of a module's methods, of whose arguments nothing is known."""
@@ -108,7 +130,7 @@ class DryEvaluator(Evaluator):
     def method(self, owner: Any, name: str) -> Any:
         """A property that gives a callee is followed too, since it may well give a layer."""
         if isinstance(owner, Unknown):
-            return BoundMethod(self.share(Value(owner)), name)
+            return BoundMethod(self.share(self._unknown_value()), name)
         found = inspect.getattr_static(type(owner), name, None) if isinstance(owner, nn.Module) else None
         if isinstance(found, property) and callees.may_rewrite(found.fget) and self._stack:
             self.flush()
@@ -133,9 +155,8 @@ class DryEvaluator(Evaluator):
         result = None if describe is None else self.offer(describe(left, right))
         if result is None:
             self.value(right)
-            is_private = type(left) is Value and not left.is_shared
-            left = self.unwrap(left)
-            self.written(left if name.startswith("i") and not is_private else None)
+            is_seen = name.startswith("i") and not is_private(left)
+            self.written(self.unwrap(left) if is_seen else None)
         return UNKNOWN if result is None else result
 
     # Calls.
@@ -171,7 +192,8 @@ class DryEvaluator(Evaluator):
 
     def result_of_unseen(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A layer without parameters, such as a criterion, may be built on the spot. Any other result is unknown."""
-        if not (isinstance(callee, type) and callee in calls.LAYERS) or hasattr(callee, "reset_parameters"):
+        is_layer = isinstance(callee, type) and callee in calls.LAYERS and callee.__module__.startswith("torch.")
+        if not is_layer or hasattr(callee, "reset_parameters"):
             return UNKNOWN
         known = {name: value for name, value in kwargs.items() if unknown.is_plain(value)}
         return unknown.compute(lambda: callee(*(args if all(map(unknown.is_plain, args)) else ()), **known))
@@ -181,29 +203,27 @@ class DryEvaluator(Evaluator):
     def _minds_writes(self) -> bool:
         return True
 
-    def _only_forward(self, module: nn.Module) -> Any:
+    def _only_forward(self, module: nn.Module, mark: str) -> Any:  # type: ignore[override]
         if not self._as_if_converted:
-            return super()._only_forward(module)
-        is_called = callees.SKIPPED in vars(module) or not internals.has_usual_call(type(module))
-        return None if is_called else type(module).forward
-
-    def _is_intact(self, layer: Call) -> bool:
-        return self._as_if_converted or super()._is_intact(layer)
+            return internals.only_forward(module, mark)
+        return None if mark in vars(module) or not internals.has_usual_call(type(module)) else type(module).forward
 
     def is_active(self) -> bool:
         return self._as_if_converted or super().is_active()
 
-    def _wants_function(self, function: FunctionType) -> bool:
-        if not self._as_if_converted:
-            return super()._wants_function(function)
-        return bool(self._stack) and wrappers.innermost(function) in self._helpers.on_paths_from(
-            self._stack[-1].function
-        )
+    def decide(self, question: Hashable, answer: bool) -> bool:
+        return answer
 
-    def _wants_method(self, module: nn.Module, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self._as_if_converted:
-            return callees.may_rewrite(function)
-        return super()._wants_method(module, function, args, kwargs)
+    def _layer_of(self, module_class: type) -> Call | None:  # type: ignore[override]
+        return callees.layer_of(module_class)
+
+    def _is_wanted(self, function: Any) -> bool:  # type: ignore[override]
+        return callees.may_rewrite(function) if self._as_if_converted else callees.is_wanted(function)
+
+    def _wants_helper(self, function: Any) -> bool:
+        if not self._as_if_converted:
+            return callees.is_wanted(function)
+        return wrappers.innermost(function) in self._helpers.on_paths_from(self._stack[-1].function)
 
     def enter(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inner, is_decorated = self._rewritten_under(function)
@@ -276,29 +296,37 @@ class DryEvaluator(Evaluator):
     # Operations.
 
     def offer(self, operation: Any) -> Any:
+        """The operation's own methods and rules are replaced by ones that need no tensors."""
         if operation.name is not None:
             frame = self._stack[-1]
             is_own = self._layer is None and callees.is_layer(frame.module)
             operation.site = Site(self._layer or frame.module, None if self._layer or is_own else operation.name)
             operation.condition = next(reversed(self.conditions), None)
+        operation.fits, operation.run = partial(self._can_run, operation), partial(self._note_run, operation)
+        operation.reads = tuple
+        operation.fusions, operation.rules = (
+            tuple(map(_AnySize, each)) for each in (operation.fusions, operation.rules)
+        )
         return super().offer(operation)
 
-    def _accepts(self, rule: Rule, operand: Any, operation: Operation) -> bool:
+    def _try(self, rule: Any, operand: Any, operation: Operation) -> Any:
+        rule.holds = partial(self._holds, rule.rule, operand, operation)
+        return super()._try(rule, operand, operation)
+
+    def _holds(self, rule: Rule, operand: Any, operation: Operation) -> bool:
         obstacle = rule.obstacle(operand, operation)
         if obstacle is None and rule.frames:
-            self._need(*self._passed.get(operand, ()) if type(operand) is Value else ())
-            self._need(*self._passed.get(operation.other, ()) if type(operation.other) is Value else ())
-            self._need(*self._passed.get(operation.x, ()) if type(operation.x) is Value else ())
+            for value in (operation.x, operation.other):
+                self._need(*self._passed.get(value, ()) if type(value) is Value else ())
             modules = list(dict.fromkeys(frame.module for frame in reversed(self._stack)))[: rule.frames]
             self._need(*(frame for frame in self._stack if frame.module in modules))
-        elif obstacle is not None and rule.producer is not None and not rule.depends_on_size:
+        if rule.depends_on_size or rule.producer is None:
+            return obstacle is None and not rule.depends_on_size
+        if obstacle is not None:
             operand.pending.reason = obstacle
-        return obstacle is None and not rule.depends_on_size
-
-    def _apply(self, rule: Rule, operand: Any, operation: Operation) -> Any:
-        if (word := rule.word(operation)) is not None:
+        elif (word := rule.word(operation)) is not None:
             operand.pending.words = tuple(dict.fromkeys([*getattr(operand.pending, "words", ()), word]))
-        return super()._apply(rule, operand, operation)
+        return obstacle is None
 
     def _can_run(self, operation: Any, x: Any) -> bool:
         obstacle = operation.obstacle()
@@ -307,16 +335,25 @@ class DryEvaluator(Evaluator):
         elif operation.name is not None:
             own = (frame for frame in self._stack if frame.module is self._stack[-1].module)
             self._need(*(frame._replace(needs_entry=True) for frame in own))
-            is_private = type(operation.x) is Value and not operation.x.is_shared
-            self._findings.keeps_inputs |= getattr(operation, "keeps_more_than_pytorch", False) and not is_private
-        return obstacle is None and type(operation).run is not Operation.run
+            keeps_more = getattr(operation, "keeps_more_than_pytorch", False)
+            self._findings.keeps_inputs |= keeps_more and not is_private(operation.x)
+        return type(operation).run is not Operation.run
+
+    def _note_run(self, operation: Any) -> Any:
+        if operation.name is not None:
+            fused, takes_add = getattr(operation, "words", ()), getattr(operation, "takes_residual", True)
+            default = f"no {'add or ' if takes_add else ''}activation follows it directly"
+            reason = getattr(operation, "reason", default) if operation.waits and not fused else None
+            self._record(operation.site, Outcome(True, fused, reason, operation.condition))
+        return UNKNOWN
 
     def hold(self, operation: Operation) -> Value:
         self._note_passage(value := super().hold(operation))
         return value
 
-    def _may_overtake(self, operation: Operation) -> bool:
-        return all(value.pending.lets_pass(()) for value in self.pending)
+    def compute(self, operation: Operation) -> Value:
+        super().compute(operation)
+        return self._unknown_value()
 
     def _run_oldest(self) -> None:
         value, *_ = self.pending
@@ -324,22 +361,11 @@ class DryEvaluator(Evaluator):
             vars(value.pending).setdefault("reason", SHARED)
         super()._run_oldest()
 
-    def _execute(self, operation: Any) -> Any:
-        if operation.name is not None:
-            fused = getattr(operation, "words", ())
-            default = (
-                _NOTHING_FOLLOWS if getattr(operation, "takes_residual", True) else "no activation follows it directly"
-            )
-            reason = getattr(operation, "reason", default) if operation.waits and not fused else None
-            self._record(operation.site, Outcome(True, fused, reason, operation.condition))
-        return UNKNOWN
-
-    def _new_value(self, result: Any) -> Value:
-        self._note_passage(value := Value(UNKNOWN))
+    def _unknown_value(self) -> Value:
+        value = Value()
+        value.tensor = UNKNOWN
+        self._note_passage(value)
         return value
-
-    def decide(self, question: Hashable, answer: bool) -> bool:
-        return answer
 
     # Findings.
 

@@ -46,7 +46,7 @@ class JoinChannels(Operation):
         self.parts = tuple(parts) if type(parts) in (list, tuple) else None
 
     def fits(self, x: Any) -> bool:
-        return bool(self.parts) and all(type(part) is Tensor for part in self.parts or ())
+        return self.parts is not None and set(map(type, self.parts)) == {Tensor}
 
     def run(self) -> Any:
         return torch.cat(self.parts, 1)  # type: ignore[arg-type]

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import Operation, Rule, Value
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
 from eaves.nn.fusion.operations.group_norm import GroupNorm
 from eaves.nn.fusion.operations.linear import Convolution, Linear
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.window import Window
 from eaves.ops import fused
 
@@ -62,13 +62,14 @@ class Alias:
 
 class AliasOfResult(Rule):
     producer, consumers, depends_on_size = BatchNorm, (Linear, Convolution), True
+    size = TIMES_THE_SIZE
 
     def obstacle(self, value: Value, operation: Linear) -> str | None:
         return None if value.is_shared else _ONE_CONSUMER
 
     def fits(self, value: Value, operation: Linear) -> bool:
         norm = value.pending
-        return sizes.is_large(norm.x, TIMES_THE_SIZE) and norm.alias is None and can_give_alias(norm, norm.x)
+        return sizes.is_on_gpu(norm.x) and norm.alias is None and can_give_alias(norm, norm.x)
 
     def apply(self, window: Window, value: Value, operation: Linear) -> None:
         value.alias = value.pending.alias = Alias(is_of_input=False)
@@ -76,12 +77,13 @@ class AliasOfResult(Rule):
 
 class AliasOfInput(Rule):
     consumers, depends_on_size = (BatchNorm, GroupNorm), True
+    size = TIMES_THE_SIZE
 
     def obstacle(self, value: Any, operation: Operation) -> str | None:
         return None if type(value) is Value and value.is_shared else _ONE_CONSUMER
 
     def fits(self, value: Value, operation: Operation) -> bool:
-        if value.alias is not None or not sizes.is_large(value.tensor, TIMES_THE_SIZE):
+        if value.alias is not None or not sizes.is_on_gpu(value.tensor):
             return False
         # The compiler would not pass a write through another name on to the alias.
         return not (value.is_exposed and is_dynamo_compiling()) and can_give_alias(operation, value.tensor)

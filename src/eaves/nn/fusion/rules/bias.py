@@ -8,19 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import SHARED, Rule, Value, tensor_of
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
 from eaves.nn.fusion.operations.group_norm import GroupNorm
 from eaves.nn.fusion.operations.linear import Convolution
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.window import Window
 from eaves.nn.inputs import is_ordinary
 from eaves.ops import fused
 from eaves.runtime.signature import replaced
-
-_MOST_GROWTH = 32
-"""Few convolutions give over this many times their input, and the whole test of size costs more than this one."""
 
 
 class Bias(WithEpilogue):
@@ -33,12 +30,11 @@ class Bias(WithEpilogue):
 
 class DeferBias(Rule):
     consumers, depends_on_size, frames = (Convolution,), True, 0
+    size = 1 / 32  # Few convolutions give over 32 times their input.
 
     def fits(self, value: Any, operation: Convolution) -> bool:
         x, weight, bias, stride = tensor_of(value), operation.weight, operation.bias, operation.stride
-        if bias is None or type(x) is not Tensor or _MOST_GROWTH * x.numel() < sizes.FEWEST_ELEMENTS:
-            return False
-        if not (is_ordinary(weight) and sizes.is_on_gpu(x) and sizes.is_on_gpu(bias)):
+        if bias is None or not (is_ordinary(weight) and sizes.is_on_gpu(x) and sizes.is_on_gpu(bias)):
             return False
         if (
             operation.groups != 1
@@ -78,7 +74,7 @@ class CancelBias(Rule):
 
     def apply(self, window: Window, value: Value, operation: Any) -> Value:
         left_out = window.withdraw(value)
-        operation.x, bias = Value(left_out.x), left_out.bias
+        operation.x, operation.owns_x, bias = left_out.x, True, left_out.bias
         if isinstance(operation, BatchNorm):
             state, operation.cancelled_bias = operation.state, bias
             operation.state = replaced(state, weight=fused.weight_for_cancelled_bias(bias, state.weight))

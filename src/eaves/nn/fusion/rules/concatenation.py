@@ -4,14 +4,15 @@ Each concatenation here reads an alias of the last one in place of those tensors
 slice, which the last norm's backward adds, and not as a slice for each tensor that autograd must add.
 """
 
+import operator
 from typing import NamedTuple
 
 from torch import Tensor
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import SHARED, Rule, Value
 from eaves.nn.fusion.operations.arithmetic import JoinChannels
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.rules.aliases import Alias, can_give_alias
 from eaves.nn.fusion.window import Window
 
@@ -23,7 +24,7 @@ class _Concatenation(NamedTuple):
     parts: tuple[Tensor, ...]
 
     def is_start_of(self, parts: tuple[Tensor, ...]) -> bool:
-        return len(parts) > len(self.parts) and all(old is new for old, new in zip(self.parts, parts, strict=False))
+        return len(parts) > len(self.parts) and all(map(operator.is_, self.parts, parts))
 
 
 class ExtendConcatenation(Rule):

@@ -5,10 +5,10 @@ The earlier norm's result never reaches memory, and backward reads the gradient 
 
 from torch import Tensor
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private
 from eaves.nn.fusion.operations.arithmetic import Add
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.rules.aliases import TIMES_THE_SIZE
 from eaves.nn.fusion.rules.residual import is_residual, other_term, visibility_obstacle
 from eaves.nn.fusion.window import Window
@@ -41,6 +41,7 @@ class NormPair(BatchNorm):
 
 class PairNorms(Rule):
     producer, earlier_producer, consumers, depends_on_size = BatchNorm, BatchNorm, (Add,), True
+    size = TIMES_THE_SIZE
 
     def obstacle(self, value: Value, operation: Add) -> str | None:
         other = other_term(value, operation)
@@ -52,7 +53,7 @@ class PairNorms(Rule):
 
     def fits(self, value: Value, operation: Add) -> bool:
         later, earlier = value.pending, other_term(value, operation).pending
-        if not sizes.is_large(later.x, TIMES_THE_SIZE) or not all(map(_is_usual, (later, earlier))):
+        if not sizes.is_on_gpu(later.x) or not all(map(_is_usual, (later, earlier))):
             return False
         # The earlier norm's update must be finished before the later one updates the same statistics.
         if earlier.cancelled_bias is not None and earlier.state.running_mean is later.state.running_mean:

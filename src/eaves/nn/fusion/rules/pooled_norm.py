@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
 from eaves.nn.fusion.operations.pool import MaxPool
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.rules.aliases import TIMES_THE_SIZE
 from eaves.nn.fusion.window import Window
 from eaves.ops import fused
@@ -28,6 +28,7 @@ class PooledNorm(Operation):
 
 class PoolBeforeNorm(Rule):
     producer, consumers, depends_on_size = BatchNorm, (MaxPool,), True
+    size = TIMES_THE_SIZE
 
     def obstacle(self, value: Value, operation: MaxPool) -> str | None:
         is_alone = type(value.pending) is BatchNorm and not value.pending.residuals
@@ -35,7 +36,7 @@ class PoolBeforeNorm(Rule):
 
     def fits(self, value: Value, operation: MaxPool) -> bool:
         norm = value.pending
-        if not (norm.training and sizes.is_large_and_channels_last(norm.x, TIMES_THE_SIZE)):
+        if not (norm.training and sizes.is_large_and_channels_last(norm.x)):
             return False
         return operation.window(norm.x) is not None and fused.can_pool_batch_norm(norm.x, norm.state, norm.activation)
 

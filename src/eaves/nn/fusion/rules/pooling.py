@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import Rule, Substitute, tensor_of
 from eaves.nn.fusion.operations.pool import Pool
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.window import Window
 from eaves.ops import fused
 
 
 class FasterPool(Rule):
-    consumers, depends_on_size = (Pool,), True
+    consumers, size, depends_on_size = (Pool,), 1, True
 
     def fits(self, value: Any, operation: Pool) -> bool:
         x = tensor_of(value)

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.graph import Rule, Substitute, tensor_of
 from eaves.nn.fusion.operations.arithmetic import Multiply
 from eaves.nn.fusion.operations.pool import PlaneMeans
-from eaves.nn.fusion.rules import sizes
 from eaves.nn.fusion.window import Window
 from eaves.nn.inputs import is_ordinary
 from eaves.ops import fused
@@ -18,7 +17,7 @@ from eaves.ops import fused
 class MeanWithViewGradient(Rule):
     """PyTorch's gradient is a whole contiguous tensor, which is slow to add to a channels-last one. Ours is a view."""
 
-    consumers, depends_on_size = (PlaneMeans,), True
+    consumers, size, depends_on_size = (PlaneMeans,), 1, True
 
     def fits(self, value: Any, operation: PlaneMeans) -> bool:
         x = tensor_of(value)
@@ -38,7 +37,8 @@ class Gate(Rule):
 
     def fits(self, value: Any, operation: Multiply) -> bool:
         x, other = tensor_of(operation.x), tensor_of(operation.other)
-        return not is_dynamo_compiling() and (_is_gate(x, other) or _is_gate(other, x))
+        is_large = not (sizes.is_small(x, 1) and sizes.is_small(other, 1))
+        return is_large and not is_dynamo_compiling() and (_is_gate(x, other) or _is_gate(other, x))
 
     def apply(self, window: Window, value: Any, operation: Multiply) -> Any:
         x, other = operation.x, operation.other
@@ -48,7 +48,7 @@ class Gate(Rule):
 
 def _is_gate(images: Any, factors: Any) -> bool:
     # Without a backward, the rule saves a quarter as much.
-    if type(images) is not Tensor or not sizes.is_large_and_channels_last(images, 1 if images.requires_grad else 4):
+    if sizes.is_small(images, 1) or not sizes.is_large_and_channels_last(images, 1 if images.requires_grad else 4):
         return False
     if not is_ordinary(factors) or factors.shape != (*images.shape[:2], 1, 1):
         return False

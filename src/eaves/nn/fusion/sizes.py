@@ -16,9 +16,13 @@ def is_on_gpu(x: Any) -> bool:
     return has_kernels(x) and x.device.type == DEVICE_TYPE
 
 
-def is_large(x: Any, times: int = 1) -> bool:
-    """`times` is for a rule that saves less, and so needs that many times the size."""
-    return type(x) is Tensor and x.numel() >= times * FEWEST_ELEMENTS and is_on_gpu(x)
+def is_small(x: Any, times: float) -> bool:
+    """`times` is for a rule that saves less or more than others, and so needs that many times the size."""
+    return type(x) is not Tensor or x.numel() < times * FEWEST_ELEMENTS
+
+
+def is_large(x: Any, times: float = 1) -> bool:
+    return not is_small(x, times) and is_on_gpu(x)
 
 
 def is_large_and_channels_last(x: Any, times: int = 1) -> bool:
