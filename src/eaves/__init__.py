@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from eaves import stored as _stored  # noqa: F401
 from eaves.ops.batch_norm.op import batch_norm, batch_norm_backward, batch_norm_saved
+from eaves.ops.depthwise_conv.op import depthwise_conv, depthwise_conv_backward
 from eaves.ops.group_norm.op import group_norm, group_norm_backward
 from eaves.ops.layer_norm.op import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from eaves.ops.loss.op import cross_entropy, cross_entropy_backward, log_prob, log_prob_backward
@@ -22,6 +23,8 @@ __all__ = [
     "batch_norm_saved",
     "cross_entropy",
     "cross_entropy_backward",
+    "depthwise_conv",
+    "depthwise_conv_backward",
     "explain",
     "get_num_threads",
     "group_norm",

@@ -86,6 +86,14 @@ def row_conv(backend, dtype, blend=None, **options):
     yield dx, definition("row_conv", "row_conv_backward")(dy, x, weight, **options)[0]
 
 
+def depthwise_conv(backend, dtype, **options):
+    (x, _, dy), weight, options = inputs(dtype), random((6, 1, 3), dtype, seed=2), {"padding": "same"} | options
+    expected = partial(definition, "depthwise_conv")
+    yield eaves.depthwise_conv(backend.put(x), weight, **options), expected("depthwise_conv")(x, weight, **options)
+    dx = eaves.depthwise_conv_backward(backend.put(dy), backend.put(x), weight, **options).dx
+    yield dx, expected("depthwise_conv_backward")(dy, x, weight, **options).dx
+
+
 FUNCTIONS = {
     **{name: partial(softmax, name) for name in ("softmax", "log_softmax")},
     "cross_entropy": partial(loss, "cross_entropy"),
@@ -94,6 +102,7 @@ FUNCTIONS = {
     "lrn": lrn,
     **{name: partial(norm, name) for name in ("batch_norm", "group_norm", "layer_norm")},
     "row_conv": row_conv,
+    "depthwise_conv": depthwise_conv,
 }
 OPTIONS = {
     "softmax": ["scale", "out_scale", "accumulate"],
@@ -106,6 +115,7 @@ OPTIONS = {
     "group_norm": ["eps", "slope"],
     "layer_norm": ["eps", "slope"],
     "row_conv": ["accumulate", "slope", "dilation", "lookback"],
+    "depthwise_conv": ["slope", "dilation"],
 }
 
 

@@ -37,6 +37,7 @@ LAYERS = {
     "group_norm": lambda x, w: eaves.group_norm(x, 2, w, activation="silu"),
     "layer_norm": lambda x, w: eaves.layer_norm(x, CHANNELS, w, axis=1, activation="relu"),
     "cross_entropy": lambda x, w: eaves.cross_entropy(x, classes(x), 1, reduction="none"),
+    "depthwise_conv": lambda x, w: eaves.depthwise_conv(x, torch.stack([w, -w], 1)[:, None], w, padding="same"),
     "row_conv": lambda x, w: eaves.row_conv(x.mT, torch.stack([w, -w]), lookback=1, bias=w),
 }
 every_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)

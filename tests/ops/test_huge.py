@@ -11,6 +11,7 @@ from backends import bfloat16, float32, random
 
 import eaves
 from eaves.ops.batch_norm import reference as batch_norm
+from eaves.ops.depthwise_conv import reference as depthwise_conv
 from eaves.ops.group_norm import reference as group_norm
 from eaves.ops.layer_norm import reference as layer_norm
 from eaves.ops.loss import reference as loss
@@ -113,6 +114,17 @@ def test_layer_norm(torch_backend, shape):
     data.check(y, expected)
     gradients = layer_norm.layer_norm_backward(data.block, data.block, expected_saved)
     data.check(eaves.layer_norm_backward(data.x, data.x, saved).dx, gradients.dx)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_depthwise_conv(torch_backend, channels_last):
+    data, weight = Repeated(torch_backend, (3, 24, 28, 28), channels_last), random((24, 1, 3, 3), float32)
+    expected = depthwise_conv.depthwise_conv(data.block, weight, padding=1)
+    data.check(eaves.depthwise_conv(data.x, weight, padding=1), expected)
+    ours = eaves.depthwise_conv_backward(data.x, data.x, weight, padding=1)
+    gradients = depthwise_conv.depthwise_conv_backward(data.block, data.block, weight, padding=1)
+    data.check(ours.dx, gradients.dx)
+    assert_close(torch_backend.get(ours.dweight), gradients.dweight.blended(0, data.repeats))
 
 
 def test_row_conv(torch_backend):

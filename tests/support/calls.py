@@ -5,6 +5,7 @@ import numpy as np
 import eaves
 
 SHAPE = (4, 6, 40)
+_WINDOWS = np.cos(np.arange(18.0)).reshape(6, 1, 3)
 
 CALLS = {
     "softmax": lambda x, **options: eaves.softmax(x, **options),
@@ -14,6 +15,7 @@ CALLS = {
     "cross_entropy": lambda x, **options: _gradient_of_loss(eaves.cross_entropy, x, **options),
     "log_prob": lambda x, **options: _gradient_of_loss(eaves.log_prob, x, **options),
     "layer_norm": lambda x, **options: eaves.layer_norm(x, 6, np.arange(6.0), axis=1, **options),
+    "depthwise_conv": lambda x, **options: eaves.depthwise_conv(x, _WINDOWS, padding=1, **options),
     "row_conv": lambda x, **options: eaves.row_conv(x, _taps(x), lookback=1, **options),
 }
 

@@ -6,6 +6,7 @@ multiprocessors and the size of L2 are the product's.
 
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from math import prod
 from multiprocessing import get_context
 from types import SimpleNamespace
 from unittest import mock
@@ -72,7 +73,8 @@ def plan_workloads(workloads):
     ):
         for workload in workloads:
             layer = layer_of(workload)
-            inputs = {name: _aligned_like_x(layer) for name in (*layer.tensors, *layer.upstream)}
+            inputs = {name: _aligned(layer, layer.shape) for name in layer.tensors}
+            inputs |= {name: _aligned(layer, layer.result_shape) for name in layer.upstream}
             inputs |= layer.parameters(np.random.default_rng(0))
             for card in CARDS.values():
                 idle.target = card
@@ -83,8 +85,9 @@ def plan_workloads(workloads):
     return planned
 
 
-def _aligned_like_x(layer):
-    memory = np.empty(layer.tensor_size + 256, np.uint8)
+def _aligned(layer, shape):
+    size = layer.tensor_size // prod(layer.shape) * prod(shape)
+    memory = np.empty(size + 256, np.uint8)
     start, order = -memory.ctypes.data % 256, layer.memory_order
-    stored = memory[start : start + layer.tensor_size].view(layer.dtype).reshape([layer.shape[axis] for axis in order])
+    stored = memory[start : start + size].view(layer.dtype).reshape([shape[axis] for axis in order])
     return stored.transpose(np.argsort(order))

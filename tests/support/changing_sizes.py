@@ -37,6 +37,7 @@ def layers(device):
         "softmax": lambda x: eaves.softmax(x, 1),
         "loss": lambda x: eaves.cross_entropy(x, targets(x), 1),
         "lrn": lambda x: eaves.lrn(x, 3, 1.0),
+        "depthwise_conv": lambda x: eaves.depthwise_conv(x, taps.T.unsqueeze(1), weight, 2, 2),
         "row_conv": lambda x: eaves.row_conv(x.mT, taps, lookback=2),
     }
 

@@ -27,6 +27,7 @@ def opcheck(function, *, with_autograd=True):
         has_gradient = with_autograd and name in (
             "batch_norm",
             "batch_norm_training",
+            "depthwise_conv",
             "group_norm",
             "layer_norm",
             "loss",

@@ -192,6 +192,20 @@ def row_conv() -> Iterator[Call]:
         yield Call(_row_conv, (16, 4000, 512), layout=layout, options={"context": 3, "dilation": 64})
 
 
+def _depthwise_conv(like_x: Callable[[], np.ndarray], size: int, **options: Any) -> None:
+    x = like_x()
+    weight, options = _vector((x.shape[1], 1, *[size] * (x.ndim - 2))), {"padding": size // 2, **options}
+    eaves.depthwise_conv_backward(eaves.depthwise_conv(x, weight, **options), x, weight, **options)
+
+
+def depthwise_conv() -> Iterator[Call]:
+    for layout in ("channels_last", "contiguous"):
+        for size, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (13, 1)]:
+            yield Call(_depthwise_conv, (64, 96, 56, 56), "bfloat16", layout, {"size": size, "stride": stride})
+        yield Call(_depthwise_conv, (8, 58, 75, 75), "float32", layout, {"size": 3, "activation": "silu"})
+        yield Call(_depthwise_conv, (2, 64, 48, 48, 48), "float16", layout, {"size": 3})
+
+
 def _pool(like_x: Callable[[], np.ndarray], is_max: bool) -> None:
     """Only `convert` reaches pooling, so this calls its planners."""
     from eaves.ops.pool import planner, problem
@@ -205,4 +219,7 @@ def pool() -> Iterator[Call]:
         yield Call(_pool, (256, 64, 112, 112), "bfloat16", "channels_last", {"is_max": is_max})
 
 
-CALLS = {calls.__name__: calls for calls in (softmax, loss, lrn, batch_norm, group_norm, layer_norm, row_conv, pool)}
+CALLS = {
+    calls.__name__: calls
+    for calls in (softmax, loss, lrn, batch_norm, group_norm, layer_norm, row_conv, depthwise_conv, pool)
+}

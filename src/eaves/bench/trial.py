@@ -26,11 +26,13 @@ class Trial:
     def __init__(self, layer: Layer, device: Device) -> None:
         self.layer, self.device = layer, device
         order = layer.memory_order
-        stored_shape, axes = tuple(layer.shape[axis] for axis in order), tuple(np.argsort(order).tolist())
+        axes = tuple(np.argsort(order).tolist())
         self.parameters = layer.parameters(np.random.default_rng(0))
         self.inputs: Arrays = {name: device.upload(host) for name, host in self.parameters.items()}
         for seed, name in enumerate([*layer.tensors, *layer.upstream], start=1):
             if name not in self.parameters:
+                shape = layer.result_shape if name == "dy" else layer.shape
+                stored_shape = tuple(shape[axis] for axis in order)
                 self.inputs[name] = device.tile(_random_block(seed, layer.dtype), stored_shape, axes)
         self._slices = layer.sample_slices(SAMPLE_SIZE)
         self._sampled_layer = layer.on_sample(self._slices)
@@ -93,7 +95,7 @@ class Trial:
         }
 
     def _sample(self, name: str, array: Array) -> NDArray[Any]:
-        is_small = tuple(array.shape) != tuple(self.layer.shape)
+        is_small = tuple(array.shape) not in (tuple(self.layer.shape), tuple(self.layer.result_shape))
         part = array if is_small else array[self._slices]
         host = part if isinstance(part, np.ndarray) else self.device.download(part)
         return self.layer.sample_small(name, host, self._slices) if is_small else np.ascontiguousarray(host)

@@ -46,7 +46,7 @@ class Device(ABC):
         """Ways to copy `size` bytes. The fastest counts."""
 
     @abstractmethod
-    def refusal(self, dtype: str, size: int, tensors: int) -> str | None:
+    def refusal(self, dtype: str, size: int, tensors: float) -> str | None:
         """Why so many tensors of `size` bytes cannot be worked on here, if they cannot."""
 
     @abstractmethod
@@ -77,5 +77,5 @@ class Device(ABC):
         return Duration(seconds, None if self.backend == "cpu" else statistics.median(launches))
 
 
-def memory_refusal(needed: int, available: int) -> str | None:
+def memory_refusal(needed: float, available: int) -> str | None:
     return f"needs {needed / 1e9:.1f} GB, and the device offers {available / 1e9:.1f}" if needed > available else None

@@ -51,7 +51,7 @@ class Cpu(Device):
         pool = ThreadPoolExecutor(self.threads)
         return [lambda: np.copyto(target, source), lambda: list(pool.map(np.copyto, *parts))]
 
-    def refusal(self, dtype: str, size: int, tensors: int) -> str | None:
+    def refusal(self, dtype: str, size: int, tensors: float) -> str | None:
         return memory_refusal(size * tensors, system.memory_bytes())
 
     def wait(self) -> None:

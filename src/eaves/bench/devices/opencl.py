@@ -87,7 +87,7 @@ class OpenCl(Device):
         _, _, _, target, source = copy.args
         return [copy, partial(cl.enqueue_copy, self._queue, target, source, byte_count=size)]
 
-    def refusal(self, dtype: str, size: int, tensors: int) -> str | None:
+    def refusal(self, dtype: str, size: int, tensors: float) -> str | None:
         if dtype == "float64" and not self.device.double_fp_config:
             return "the device has no float64"
         if size > self.device.max_mem_alloc_size:

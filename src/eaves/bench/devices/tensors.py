@@ -57,7 +57,7 @@ class Cuda(_Tensors):
         target = torch.empty_like(source)
         return [lambda: target.copy_(source)]
 
-    def refusal(self, dtype: str, size: int, tensors: int) -> str | None:
+    def refusal(self, dtype: str, size: int, tensors: float) -> str | None:
         free, _ = torch.cuda.mem_get_info(self.device)
         return memory_refusal(size * tensors, free + torch.cuda.memory_reserved(self.device))
 

@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 from eaves.bench.layers.base import Arrays, Layer, Workload
 from eaves.bench.layers.batch_norm import BatchNorm
 from eaves.bench.layers.conv1d import CausalConv1d, DecodeStep, Depthwise
+from eaves.bench.layers.depthwise_conv import DepthwiseConv
 from eaves.bench.layers.group_norm import GroupNorm
 from eaves.bench.layers.layer_norm import LayerNorm
 from eaves.bench.layers.loss import CrossEntropy, LogProb
@@ -31,6 +32,7 @@ LAYERS: dict[str, type[Layer]] = {
         Depthwise,
         CausalConv1d,
         DecodeStep,
+        DepthwiseConv,
     )
 }
 

@@ -63,6 +63,11 @@ class Layer(ABC):
         return prod(self.shape) * BY_NAME[self.dtype].itemsize
 
     @property
+    def result_shape(self) -> Sequence[int]:
+        """That of y and dy, if they have the axes of x."""
+        return self.shape
+
+    @property
     def copy_size(self) -> int:
         """The bytes of one pass."""
         return self.tensor_size
@@ -90,7 +95,7 @@ class Layer(ABC):
         return self.tensors
 
     @property
-    def passes(self) -> dict[str, int]:
+    def passes(self) -> dict[str, float]:
         """For each phase, the fewest tensors that must be read or written."""
         return {"forward": 1 + len(self.tensors), "train": 3 + 2 * len(self.tensors)}
 

@@ -75,7 +75,7 @@ class BatchNorm(Layer):
         return [*self.tensors, "weight", "bias"]
 
     @property
-    def passes(self) -> dict[str, int]:
+    def passes(self) -> dict[str, float]:
         return super().passes if self.training else {"forward": super().passes["forward"]}
 
     @property

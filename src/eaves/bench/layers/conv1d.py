@@ -247,7 +247,7 @@ class DecodeStep(_Convolution):
     activation: str | None = "silu"
 
     @property
-    def passes(self) -> dict[str, int]:
+    def passes(self) -> dict[str, float]:
         return {"forward": 2}
 
     @property

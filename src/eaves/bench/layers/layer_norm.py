@@ -64,7 +64,7 @@ class LayerNorm(Layer):
         return [*self.tensors, *self._parameter_names]
 
     @property
-    def passes(self) -> dict[str, int]:
+    def passes(self) -> dict[str, float]:
         return {"forward": 4, "train": 8} if self.skip else super().passes
 
     @property

@@ -49,7 +49,7 @@ class _Loss(Layer):
         return self.row_axes
 
     @property
-    def passes(self) -> dict[str, int]:
+    def passes(self) -> dict[str, float]:
         return {"forward": 1, "train": 3}
 
     def parameters(self, random: np.random.Generator) -> dict[str, NDArray[Any]]:

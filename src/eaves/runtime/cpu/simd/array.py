@@ -153,9 +153,10 @@ class Array:
             name = "llvm.masked.store" if self.has_unit_stride else "llvm.masked.scatter"
             intrinsic(name, VOID, bits, *self._lanes(span, bits.count or 1))
 
-    def prefetch(self, *indices: Index) -> None:
-        """Start to bring an element's cache line in. The indices may lie outside the array."""
-        intrinsic("llvm.prefetch", VOID, Value(self.at(*indices).pointer), *(Value(I32(n)) for n in (0, 3, 1)))
+    def prefetch(self, *indices: Index, level: int = 1) -> None:
+        """Start to bring an element's cache line into this level of cache. The indices may lie outside the array."""
+        hints = (Value(I32(n)) for n in (0, 4 - level, 1))
+        intrinsic("llvm.prefetch", VOID, Value(self.at(*indices).pointer), *hints)
 
     def prefetch_vector(self, start: Index) -> None:
         """Prefetch the cache lines of one vector of an array with a single axis, unless that would be a gather."""

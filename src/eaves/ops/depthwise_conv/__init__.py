@@ -1,0 +1,1 @@
+"""Depthwise convolution in one to three dimensions."""
