@@ -49,3 +49,11 @@ def test_a_traceback_shows_the_original_line_and_all_generated_ones():
     assert "out = self.relu(self.bn(self.conv(x)))" in [frame.line for frame in frames]
     assert all(frame.line for frame in frames)
     assert any(frame.filename.startswith("<eaves generated") for frame in frames)
+
+
+def test_a_file_as_an_editor_on_windows_saves_it(tmp_path):
+    path = tmp_path / "block.py"
+    path.write_text(SOURCE.replace("* 2", '* len("\u03b3\u03b2")'), "utf-8-sig", newline="\r\n")
+    original, converted = original_and_converted(runpy.run_path(str(path))["Block"]())
+    assert eaves.nn.summary(converted)[0].fused == ("relu",)
+    compare(original, converted, images())
