@@ -5,9 +5,11 @@ one would measure Wine's page faults. The norms' backward has no `out`, so it ma
 """
 
 import json
+import math
 import subprocess
 import sys
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,7 +18,7 @@ import numpy as np
 
 import eaves
 
-ROUNDS, SECONDS_PER_CALL = 4, 0.15
+ROUNDS, SECONDS = 4, 2.0
 SHAPE = (32, 64, 1024)
 
 
@@ -44,13 +46,15 @@ def calls():
     }
 
 
-def least_seconds(call):
-    call()
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < SECONDS_PER_CALL:
+def least_seconds(calls):
+    """The calls take short turns too, so that a slow spell of the machine cannot cover all the runs of one."""
+    for call in calls.values():
         call()
-        marks.append(time.perf_counter())
-    return float(np.diff(marks).min())
+    least, deadline = dict.fromkeys(calls, math.inf), time.perf_counter() + SECONDS
+    while time.perf_counter() < deadline:
+        for name, call in calls.items():
+            least[name] = min(least[name], *timeit.repeat(call, number=1, repeat=5))
+    return least
 
 
 def compare():
@@ -68,6 +72,6 @@ def compare():
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["measure"]:
-        print(json.dumps({name: least_seconds(call) for name, call in calls().items()}))
+        print(json.dumps(least_seconds(calls())))
     else:
         compare()
