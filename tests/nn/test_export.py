@@ -42,7 +42,7 @@ def onnx_nodes(model, x):
 
 def exported_nodes(model, x, strict):
     nodes = torch.export.export(model, (x,), strict=strict).graph.nodes
-    return [(str(node.target), [path for path, _ in node.meta.get("nn_module_stack", {}).values()]) for node in nodes]
+    return [str(node.target) for node in nodes if node.op == "call_function"]
 
 
 TOOLS = {

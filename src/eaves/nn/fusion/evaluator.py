@@ -1,8 +1,8 @@
 """What rewritten code calls for a call: see `rewrite/syntax.py`. It decides from the modules and tensors that it meets.
 
 A call becomes an operation for the window, or enters the callee's rewritten code, or is made as it was written. So a
-hook, a patch, a swapped child or another branch needs no new `convert`. A model comes here thousands of times a step,
-and each further Python function on the way costs a host-bound model about 0.1% of its time.
+hook, a patch, a swapped child or another branch needs no new `convert`. A model comes here for every call of every
+step, so the common paths pass through as few Python functions as they can.
 """
 
 from types import BuiltinFunctionType, FunctionType, MethodType

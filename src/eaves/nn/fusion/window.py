@@ -91,21 +91,16 @@ class Window:
     def offer(self, operation: Operation) -> Any:
         """The result of an operation, or None if the original call must be made."""
         x, other = operation.x, operation.other
-        if self.pending:
-            for operand in (x,) if other is None else (x, other):
-                for rule in operation.fusions if type(operand) is Value else ():
-                    producer = operand.pending
-                    if isinstance(producer, rule.producer) and not (
-                        rule.size and sizes.is_small(producer.x, rule.size)
-                    ):  # type: ignore[arg-type]
-                        result = self._try(rule, operand, operation)
-                        if result is not None:
-                            return result
-            while (type(x) is Value and x.pending is not None) or (type(other) is Value and other.pending is not None):
-                self._run_oldest()
+        for operand in (x, other) if self.pending else ():
+            if type(operand) is Value and operand.pending is not None:
+                result = self._fuse(operand, operation)
+                if result is not None:
+                    return result
+        while (type(x) is Value and x.pending is not None) or (type(other) is Value and other.pending is not None):
+            self._run_oldest()
         tensor = x.tensor if type(x) is Value else x
         for rule in operation.rules:
-            if not (rule.size and sizes.is_small(tensor, rule.size)):
+            if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * sizes.FEWEST_ELEMENTS):
                 result = self._try(rule, x, operation)
                 if result is not None:
                     return result
@@ -114,6 +109,18 @@ class Window:
         if operation.waits and not (operation.overtakes and self.pending):
             return self.hold(operation)
         return self.compute(operation)
+
+    def _fuse(self, operand: Value, operation: Operation) -> Any:
+        """The result of the first rule that takes an operation together with the producer of this operand."""
+        for rule in operation.fusions:
+            producer = operand.pending
+            if not isinstance(producer, rule.producer):  # type: ignore[arg-type]
+                continue
+            if not rule.size or producer.x.numel() >= rule.size * sizes.FEWEST_ELEMENTS:
+                result = self._try(rule, operand, operation)
+                if result is not None:
+                    return result
+        return None
 
     def _try(self, rule: Rule, operand: Any, operation: Operation) -> Any:
         """Apply a rule whose producer matches, if the rest of its pattern and its condition hold."""

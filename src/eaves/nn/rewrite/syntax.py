@@ -39,7 +39,7 @@ def rewrite(definition: ast.FunctionDef, function: FunctionType) -> None:
     arguments = definition.args
     named = [each.arg for each in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)]
     rewriter = _Rewriter(definition, function, named)
-    unwrapping = {name: "unwrap" for name in named if name not in rewriter.tracked}
+    unwrapping = {name: "unwrap" for name in named if name not in rewriter.tracked and name != rewriter.receiver}
     unwrapping |= {each.arg: "unwrap_all" for each in (arguments.vararg, arguments.kwarg) if each is not None}
     prologue = [_assign(name, _ask(how, definition, _load(name)), definition) for name, how in unwrapping.items()]
     definition.body = prologue + rewriter.block(definition.body)
@@ -87,6 +87,7 @@ class _Rewriter(ast.NodeTransformer):
 
     Attributes:
         tracked: The local variables that may hold a lazy value. No other scope can read them.
+        receiver: The parameter of a method that takes its object, and so never gets a lazy value.
     """
 
     def __init__(self, definition: ast.FunctionDef, function: FunctionType, parameters: list[str]) -> None:
@@ -97,7 +98,9 @@ class _Rewriter(ast.NodeTransformer):
         captured = {node.id for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Name)}
         code = function.__code__
         own = {*code.co_varnames, *code.co_cellvars}
-        self.tracked = (assigned.union(parameters) & own) - captured - {"self"} - {*code.co_freevars}
+        is_in_class = code.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
+        self.receiver = "self" if is_in_class and parameters[:1] == ["self"] and "self" not in assigned else None
+        self.tracked = (assigned.union(parameters) & own) - captured - {self.receiver} - {*code.co_freevars}
         self._free, self._locals = {*code.co_freevars}, own | assigned
         self._globals, self._last_reads = function.__globals__, last_reads(definition)
 
