@@ -4,6 +4,7 @@ import pytest
 import torch
 from nn.support import Residual, as_large_on, block_with, channels_last_pair, compare, graph_nodes, needs_gpu
 from torch import nn
+from torch.nn import functional as F
 
 import eaves
 
@@ -67,6 +68,10 @@ def a_smooth_activation(self, x):
     return self.silu(self.bn(self.conv(x)) + self.bn2(self.side(x)))
 
 
+def overwritten(self, x):
+    return F.leaky_relu(self.bn(self.conv(x)) + self.bn2(self.side(x))).mul_(2)
+
+
 def no_add(self, x):
     first = self.bn(self.conv(x))
     second = self.relu(self.bn2(self.side(x)))
@@ -83,6 +88,7 @@ def no_add(self, x):
         (a_third_addend, 0),
         (a_third_norm, 0),
         (a_smooth_activation, 0),
+        (overwritten, 1),
         (no_add, 0),
     ],
 )

@@ -198,9 +198,10 @@ class Operator:
 
     def _detached(self, results: Any) -> Any:
         """A view that an autograd function returns may not be changed in place, and `detach` hides that it is one."""
-        if self._recorder is None or torch.is_grad_enabled():
+        first, *others = results if type(results) is tuple else (results,)
+        if first is None or torch.is_grad_enabled():
             return results
-        return (results[0].detach(), *results[1:]) if type(results) is tuple else results.detach()
+        return (first.detach(), *others) if type(results) is tuple else first.detach()
 
 
 def _resolved(function: Any) -> Any:
