@@ -23,7 +23,15 @@ ACTIVATIONS = [
 OTHERS = [
     *["self.conv({})", "self.side({})"] * 2,
     *["self.identity({})", "self.dropout({})", "self.pool({})", "({}).sin()", "({} * 0.5)", "F.softmax({}, 1)"],
-    *["self.gate({})", "self.stack({})", "(0 + {})", "({})[:]", "({}).detach()", "self.dense({})"],
+    *[
+        "self.gate({})",
+        "self.stack({})",
+        "self.depthwise({})",
+        "(0 + {})",
+        "({})[:]",
+        "({}).detach()",
+        "self.dense({})",
+    ],
 ]
 BINARY = ["({} + {})"] * 4 + ["torch.add({}, {})", "({} * {})", "({}).add_({})", "({} if self.training else {})"]
 CHILDREN = ["self.child({})", "self.helper({})", "self.saving(self.child, {})", "self.saving(self.helper, {})"]
@@ -96,6 +104,7 @@ class Generated(nn.Module):
         self.identity, self.dropout, self.pool = nn.Identity(), nn.Dropout(0.2), nn.MaxPool2d(3, 1, 1)
         self.stack = nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH))
         self.gate, self.wrapped, self.fails, self.dense, self.child = Gate(), Wrapped(), Fails(), Dense(), child
+        self.depthwise = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH)
         self.table, self.last = {}, None
 
     @property

@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from nn.support import WIDTH, as_large_on, on_each_device, scramble
 from torch.utils._pytree import tree_leaves
 
 import eaves.nn
+from eaves.nn.fusion.operations import depthwise
 
 
 def observe(model, x, seed, checkpoints=True):
@@ -69,7 +71,7 @@ def test_a_random_program_cannot_tell(device, as_large, seed):
         assume(False)
     with warnings.catch_warnings(action="error"):
         eaves.nn.convert(model)
-    with as_large_on(device if as_large else None):
+    with as_large_on(device if as_large else None), mock.patch.object(depthwise, "_FEWEST_CHANNELS", WIDTH):
         found_values, found_gradients, found_structure = observe(model, x, seed)
     assert found_structure == structure
     assert_close(found_values, values)

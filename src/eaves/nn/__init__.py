@@ -8,6 +8,7 @@ from eaves.nn.adapters.timm import _new_synchronized  # noqa: E402, F401
 from eaves.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm  # noqa: E402
 from eaves.nn.conv1d import Conv1d  # noqa: E402
 from eaves.nn.conversion import convert, revert  # noqa: E402
+from eaves.nn.convolution import Conv2d, Conv3d  # noqa: E402
 from eaves.nn.fusion.blocks import _load_fused_graph, _new_block  # noqa: E402, F401
 from eaves.nn.group_norm import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d  # noqa: E402
 from eaves.nn.layer_norm import LayerNorm, RMSNorm  # noqa: E402
@@ -23,6 +24,8 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "CrossEntropyLoss",
     "GroupNorm",
     "InstanceNorm1d",

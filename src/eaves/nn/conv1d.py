@@ -1,87 +1,45 @@
-"""The `Conv1d` module, which runs a depthwise convolution as a row convolution, as `convert` does."""
+"""The `Conv1d` module, which runs a depthwise convolution without a stride as a row convolution."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from eaves.nn import internals
-from eaves.nn.inputs import has_kernels, is_ordinary
-from eaves.nn.namesake import Namesake, traced_call, with_epilogue
+from eaves.nn import convolution
+from eaves.nn.convolution import Settings
+from eaves.nn.namesake import Namesake
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
 from eaves.ops.row_conv import op
 from eaves.ops.row_conv.problem import Filter
-from eaves.runtime.pytorch.routing import DECOMPOSITION, route
 from eaves.runtime.pytorch.tensors import autocast_type
-
-
-class Settings(NamedTuple):
-    """The arguments of `functional.conv1d` after its input, as a module holds them."""
-
-    weight: Any
-    bias: Any
-    stride: tuple[int, ...]
-    padding: Any
-    dilation: tuple[int, ...]
-    groups: int
 
 
 class Conv1d(Namesake, nn.Conv1d):
     """`torch.nn.Conv1d`, whose `forward` also takes `activation`.
 
-    Eaves computes it where it is depthwise, with a stride of 1 and `padding_mode="zeros"`. PyTorch computes the rest.
+    Eaves computes it where it is depthwise, with `padding_mode="zeros"`. PyTorch computes the rest.
     """
 
     def forward(self, input: Any, *, activation: activations.Argument = None) -> Any:
         """Return `activation(conv(input))`. The activations are those of `eaves.row_conv`."""
-        record = activations.lookup(activation)
-        if has_kernels(input) and is_depthwise(self) and obstacle(self) is None and not self.is_left_to_pytorch():
-            settings = settings_of(self)  # A parametrized weight is computed here, and must be computed only once.
-            if fits(settings, input) and route(input, settings.weight) != DECOMPOSITION:
-                return convolve(settings, input, record)
-            return with_epilogue(nn.functional.conv1d(input, *settings), None, record)
-        node = traced_call(self, input, activation=activation)
-        return with_epilogue(super().forward(input), None, record) if node is None else node
-
-
-def settings_of(module: Any) -> Settings:
-    return Settings(*internals.weight_and_bias(module), module.stride, module.padding, module.dilation, module.groups)
-
-
-def is_depthwise(module: nn.Conv1d) -> bool:
-    return module.groups == module.in_channels == module.out_channels
-
-
-def obstacle(module: nn.Conv1d) -> str | None:
-    """Why Eaves has no kernel for a depthwise convolution."""
-    if module.stride[0] != 1:
-        return "its stride is not 1"
-    return None if module.padding_mode == "zeros" else "it does not pad with zeros"
+        return convolution.forward(self, nn.functional.conv1d, super().forward, input, activation, fits, convolve)
 
 
 def fits(settings: Settings, x: Tensor) -> bool:
     """Whether Eaves takes an x for which it has kernels. PyTorch takes the rest, for speed or to word its own error."""
-    weight, bias, (dilation,) = settings.weight, settings.bias, settings.dilation
-    if not (is_ordinary(weight) and (bias is None or is_ordinary(bias))):
+    if not convolution.is_valid(settings, x):
         return False
-    shape, filters = x.shape, weight.shape
-    if len(shape) not in (2, 3) or not x.numel() or x.device != weight.device:
-        return False
-    if len(filters) != 3 or not shape[-2] == filters[0] == settings.groups or filters[1] != 1:
-        return False
-    for parameter in (weight, bias):
-        if parameter is not None and parameter.dtype != x.dtype and not _are_cast_alike(x, parameter):
-            return False
-    span = (filters[2] - 1) * dilation
+    (dilation,) = settings.dilation
+    span = (settings.weight.shape[2] - 1) * dilation
     before, after = _padding(settings, span)
-    if dilation < 1 or before < 0 or shape[-1] + before + after <= span:
-        return False
-    return not (x.is_cpu and _is_slower(x, weight, after > 0 and _crops(span, before, after, dilation)))
+    return not (x.is_cpu and _is_slower(x, settings.weight, after > 0 and _crops(span, before, after, dilation)))
 
 
 def convolve(settings: Settings, x: Tensor, activation: Activation) -> Tensor:
-    """Run the convolution on an x that fits."""
+    """Run the convolution on an x that fits. Row convolution has no stride."""
+    if settings.stride[0] != 1:
+        return convolution.convolve(settings, x, activation)
     if x.ndim == 2:
         return convolve(settings, x.unsqueeze(0), activation).squeeze(0)
     (dilation,) = settings.dilation
@@ -116,8 +74,3 @@ def _is_slower(x: Tensor, weight: Tensor, is_copied: bool) -> bool:
         return False
     time, shortest = x.shape[-1], 8 if torch.is_grad_enabled() else 64 if is_copied else 16
     return time < shortest and x.numel() >= 2048 * time
-
-
-def _are_cast_alike(x: Tensor, parameter: Tensor) -> bool:
-    """Whether autocast gives both its half type. It leaves float64 alone."""
-    return parameter.is_floating_point() and parameter.dtype != torch.float64 and autocast_type(x) is not None

@@ -37,9 +37,10 @@ def convert(
 ) -> Model:
     """Make `model` use Eaves, in place.
 
-    The model's softmax, cross entropy, LRN, norms and depthwise `Conv1d` then run on Eaves, be they modules or calls of
-    functions, fused with the add and the activation that follow them. The layers keep their classes. Whatever cannot be
-    shown to give the same result is left to PyTorch. It warns if that is everything, or if a block cannot be rewritten.
+    The model's softmax, cross entropy, LRN, norms and depthwise convolutions then run on Eaves, be they modules or
+    calls of functions, fused with the add and the activation that follow them. The layers keep their classes. Whatever
+    cannot be shown to give the same result is left to PyTorch. It warns if that is everything, or if a block cannot be
+    rewritten.
 
     Args:
         model: Any module. It keeps its attributes, hooks, parameter objects and `state_dict` keys.

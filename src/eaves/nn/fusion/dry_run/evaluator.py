@@ -301,7 +301,7 @@ class DryEvaluator(Evaluator):
             frame = self._stack[-1]
             is_own = self._layer is None and callees.is_layer(frame.module)
             operation.site = Site(self._layer or frame.module, None if self._layer or is_own else operation.name)
-            operation.condition = next(reversed(self.conditions), None)
+            operation.condition = next(reversed(self.conditions), getattr(operation, "condition", None))
         operation.fits, operation.run = partial(self._can_run, operation), partial(self._note_run, operation)
         operation.reads = tuple
         operation.fusions, operation.rules = (

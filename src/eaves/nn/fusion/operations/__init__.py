@@ -5,6 +5,7 @@ from eaves.nn.fusion.operations import (  # noqa: F401
     arithmetic,
     batch_norm,
     conv1d,
+    depthwise,
     group_norm,
     linear,
     loss,

@@ -1,7 +1,6 @@
 """Convolutions and linear layers. PyTorch computes them, and they may run before a norm that waits for its add."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,6 +58,3 @@ def convolution_of(function: Callable[..., Tensor], module: Any, input: Any) -> 
 
 calls.layer(nn.Linear, lambda module, input: Linear(input, *internals.weight_and_bias(module)), "linear")
 calls.function(functional, "linear", lambda input, weight, bias=None: Linear(input, weight, bias))
-for _layer, _name in ((nn.Conv2d, "conv2d"), (nn.Conv3d, "conv3d")):
-    calls.layer(_layer, partial(convolution_of, getattr(functional, _name)), _name, "_conv_forward")
-    calls.function(functional, _name, partial(Convolution, getattr(functional, _name)))
