@@ -7,8 +7,14 @@ import eaves
 
 KERNEL = re.compile(r"^KERNEL (\w+)\((.*?)\)\n\{(.*?)^\}", re.MULTILINE | re.DOTALL)
 
-# These two start early only after `link`, which writes neither array. Whatever wrote them ended before `link` began.
-SETTLED_EARLIER = {"along_time": {"x"}, "along_time_backward": {"x", "dy"}}
+# Whatever wrote these arrays has ended before the launches begin that the kernel can overlap.
+SETTLED_EARLIER = {
+    # They start early only after `link`, which writes nothing but the links.
+    ("row_conv", "along_time"): {"x"},
+    ("row_conv", "along_time_backward"): {"x", "dy"},
+    # It starts early only after its own first pass and the merge, and neither writes a parameter.
+    ("layer_norm", "forward"): {"weight", "bias"},
+}
 
 
 def test_a_kernel_that_starts_early_has_no_const_restrict_pointer_to_what_may_still_be_written():
@@ -20,5 +26,6 @@ def test_a_kernel_that_starts_early_has_no_const_restrict_pointer_to_what_may_st
         included = [(path.parent / name).read_text("utf-8") for name in re.findall(r'#include "(.+)"', text)]
         if any("wait_for_previous_kernel" in each for each in (text, *included)):
             for name, parameters, _ in KERNEL.findall(text):
-                found[name] = found.get(name, set()) | {*re.findall(r"const \w+ \*RESTRICT (\w+)", parameters)}
+                layer = path.parents[1].name
+                found.setdefault((layer, name), set()).update(re.findall(r"const \w+ \*RESTRICT (\w+)", parameters))
     assert {name: pointers for name, pointers in found.items() if pointers} == SETTLED_EARLIER
