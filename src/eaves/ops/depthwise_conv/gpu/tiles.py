@@ -69,6 +69,8 @@ def choose_tile(plan: Plan, problem: Problem, images: list[View], is_backward: b
     tile = next(each for each in tiles if _has_vectors(problem, images, each.vec, is_backward))
     if tuned is None or plan.target.arch != 90 or not _is_as_tuned(problem, images, tuned.taps):
         tile = tile._replace(registers=_MOST_REGISTERS)
+    if is_backward and problem.taps >= 49 and plan.target.arch >= 100:
+        tile = tile._replace(columns=min(tile.columns, 5))  # Seven fill the registers, and Blackwell's code spills.
     if problem.is_channels_last:
         tile = tile._replace(columns=min(tile.columns, max(_MOST_OPEN_SUMS // (problem.height.size * tile.vec), 1)))
 
