@@ -44,7 +44,7 @@ def only_forward(module: nn.Module, mark: str | None = None) -> Any:
     if "_compiled_call_impl" in state and state["_compiled_call_impl"] is not None:
         return None
     if "forward" not in state:
-        return module_class.forward
+        return getattr(module_class, "forward", None)  # The class of a TorchScript module has none.
     own = state["forward"]  # Accelerate leaves the bound method here when it removes its hooks.
     return own.__func__ if isinstance(own, MethodType) and own.__self__ is module else None
 

@@ -148,7 +148,7 @@ class _Callers:
         if obstacle := obstacles.why_not_rewritten(block):
             self.unrewritten[obstacle] = None
             return obstacle
-        if any(map(entries.target_of, wrappers.chain(accelerate.forward_of(block)))):
+        if any(map(entries.target_of, wrappers.chain(accelerate.forward_called(block)))):
             return None
         if "forward" in vars(block):
             obstacle = f"the forward of this {type(block).__name__} has been replaced"

@@ -44,6 +44,41 @@ def test_a_patch_may_bring_parameters_of_its_own(monkeypatch):
     compare(*pair, gain=3)
 
 
+class WithKeywords(Block):
+    def forward(self, x, gain=2, shift=0, *, power=1, **ignored):
+        return (gain * F.relu(self.bn(x)) + shift) ** power
+
+
+def test_a_patch_may_bring_defaults_of_its_own(monkeypatch):
+    original, converted = original_and_converted(WithKeywords())
+    assert compare(original, converted, shift=1) == ["relu"]
+    assert compare(original, torch.compile(converted, backend="eager", fullgraph=True), shift=1) == ["relu"]
+    monkeypatch.setattr(WithKeywords, "forward", lambda self, x, gain=3, shift=0, power=2: gain * x**power + shift)
+    compare(original, converted, shift=1)
+
+
+def test_torch_fx_traces_a_model_that_takes_keywords():
+    class Keyword(Block):
+        def forward(self, x, *, gain=2):
+            return gain * F.relu(self.bn(x))
+
+    assert len({torch.fx.symbolic_trace(each).code for each in original_and_converted(Keyword())}) == 1
+
+
+def test_a_method_that_names_its_base_class():
+    class Longer(Residual):
+        def forward(self, x):
+            return Residual.forward(self, x) + 1
+
+    assert compare(*original_and_converted(Longer())) == FUSED
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_child_that_is_torchscript_is_called_as_it_is():
+    model = nn.Sequential(nn.BatchNorm2d(WIDTH), torch.jit.script(stem()[:3]), nn.BatchNorm2d(WIDTH), nn.SiLU())
+    assert compare(*original_and_converted(model)) == ["", "silu"]
+
+
 @pytest.mark.parametrize("descriptor", [property, functools.cached_property])
 def test_a_descriptor_sees_the_updated_statistics(descriptor):
     class Reading(Block):

@@ -9,6 +9,7 @@ from eaves.nn.adapters.library import LibraryLayer
 from eaves.nn.adapters.recipes import Unknown
 from eaves.nn.fusion import calls
 from eaves.nn.fusion.calls import Call
+from eaves.nn.rewrite.methods import forward_of
 
 _LAYERS = (*timm.LAYERS, *torchvision.LAYERS, *transformers.LAYERS)
 _FUNCTIONS = transformers.FUNCTIONS
@@ -18,7 +19,7 @@ _MOST_CLASSES = 1024
 
 def layer_of(module_class: Any) -> Call | None:
     """The call that a library's layer makes, if Eaves knows its class and its present `forward`."""
-    forward = module_class.forward
+    forward = forward_of(module_class)
     found = _recognize(module_class, forward) if str(getattr(forward, "__module__", "")).startswith(_PACKAGES) else None
     return found if type(found) is Call else None
 

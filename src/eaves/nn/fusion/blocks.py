@@ -15,7 +15,7 @@ from eaves.nn.fusion.evaluator import start
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import classes, entries, functions
 from eaves.nn.rewrite.class_tests import ClassTest, class_tests
-from eaves.nn.rewrite.methods import own_methods, reachable_methods
+from eaves.nn.rewrite.methods import forward_of, own_methods, reachable_methods
 from eaves.nn.rewrite.source import NotRewritable
 
 
@@ -70,7 +70,7 @@ def caller_of(model: nn.Module, name: str) -> nn.Module | None:
     """The nearest module above the one with this name that has a `forward`."""
     while name:
         name, _, _ = name.rpartition(".")
-        if type(parent := model.get_submodule(name)).forward is not nn.Module.forward:
+        if forward_of(type(parent := model.get_submodule(name))) is not nn.Module.forward:
             return parent
     return None
 

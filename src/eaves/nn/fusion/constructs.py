@@ -66,6 +66,8 @@ class Constructs(Window):
                 return child
         elif isinstance(owner, _HAVE_BUILT_IN_METHODS):
             return BoundMethod(owner, name)
+        elif isinstance(owner, type):  # A method that names its base class calls a function of that class.
+            return self.helper(self.attribute(owner, name))
         return self.attribute(owner, name)
 
     def helper(self, callee: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import nn
 
 from eaves.nn.fusion import callees, calls
 from eaves.nn.rewrite import wrappers
+from eaves.nn.rewrite.methods import forward_of
 from eaves.nn.rewrite.source import names_in
 
 _DEEPEST = 4
@@ -47,7 +48,7 @@ def _functions_mentioned(function: FunctionType) -> Iterator[FunctionType]:
         with suppress(ValueError):  # The cell's variable may be unbound.
             values.append(cell.cell_contents)
     for value in values:
-        value = type(value).forward if isinstance(value, nn.Module) else value
+        value = forward_of(type(value)) if isinstance(value, nn.Module) else value
         if type(value) is FunctionType and type(wrappers.innermost(value)) is FunctionType:
             yield value
 

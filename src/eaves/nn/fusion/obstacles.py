@@ -9,6 +9,7 @@ from eaves.nn.fusion import callees, context
 from eaves.nn.fusion.evaluator import redecorated
 from eaves.nn.inputs import has_kernels
 from eaves.nn.rewrite import classes, functions, wrappers
+from eaves.nn.rewrite.methods import forward_of
 
 PATCHED = "runs code that has been patched"
 WATCHED = "a global hook, a mode or a tracer must see PyTorch's own layers"
@@ -20,7 +21,7 @@ def why_called_as_it_is(module: nn.Module) -> str | None:
         return "was skipped"
     if internals.has_hooks(module):
         return "has a hook"
-    if internals.only_forward(module) is not type(module).forward:
+    if internals.only_forward(module) is not forward_of(type(module)):
         return "has a call of its own"
     layer = callees.layer_of(type(module))
     return None if layer is None or layer.originals.are_intact() else PATCHED
@@ -47,7 +48,7 @@ def why_settings_have_no_kernel(module: Any) -> str | None:
     layer = callees.layer_of(type(module))
     if layer is None:
         return None
-    inputs = [None] * max(wrappers.innermost(type(module).forward).__code__.co_argcount - 1, 1)
+    inputs = [None] * max(wrappers.innermost(forward_of(type(module))).__code__.co_argcount - 1, 1)
     operation = layer.describe(module, *inputs)
     return "its settings have no kernel" if operation is None else operation.obstacle()
 
@@ -55,7 +56,7 @@ def why_settings_have_no_kernel(module: Any) -> str | None:
 def why_not_rewritten(module: nn.Module) -> str | None:
     """What keeps a block's `forward` from having a rewritten form."""
     written = classes.written_class(type(module))
-    forward = written.forward  # type: ignore[attr-defined]
+    forward = forward_of(written)
     if not callees.is_python_code(forward):
         return f"the forward of {written.__name__} is PyTorch's own, or is no Python function"
     if obstacle := functions.rewritten(wrappers.innermost(forward)).obstacle:

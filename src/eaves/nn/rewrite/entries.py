@@ -13,6 +13,7 @@ Start = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """From a function and its arguments to its result. It runs the rewritten form under a new evaluator, if it can."""
 
 _TARGET = "_eaves_target"
+_ABSENT = object()
 _VARARGS, _VARKEYWORDS = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS
 
 
@@ -29,11 +30,15 @@ def method_entry(owner: Any, name: str, start: Start) -> FunctionType:
     """The entry for a method of `owner`. TorchScript and `inspect` follow its `__wrapped__` to the original."""
     original = getattr(owner, name)
     inner = wrappers.innermost(original)
-    # torch.fx rebuilds a function that has other parameters than positional ones, and needs them as they were. Any
-    # other entry takes any arguments, since a patch may bring parameters and defaults of its own.
     code = inner.__code__
-    is_exact = original is inner and bool(code.co_kwonlyargcount or code.co_flags & (_VARARGS | _VARKEYWORDS))
-    entry = _entry(inner, f"_eaves_function.{name}", owner, start, is_exact)
+    # A patch may bring parameters and defaults of its own, so the entry passes on exactly what it was given.
+    if original is inner and (code.co_kwonlyargcount or code.co_flags & (_VARARGS | _VARKEYWORDS)):
+        # torch.fx rebuilds a function that has such parameters, and needs them as the original has them.
+        entry = _entry(inner, _parameters(code), f"_eaves_function.{name}", owner, _without_defaults(inner, start))
+        entry.__defaults__ = tuple(_ABSENT for _ in inner.__defaults__ or ())
+        entry.__kwdefaults__ = dict.fromkeys(inner.__kwdefaults__ or (), _ABSENT)
+    else:
+        entry = _entry(inner, _ANY_ARGUMENTS, f"_eaves_function.{name}", owner, start)
     functools.update_wrapper(entry, original)
     vars(entry)[_TARGET] = Target(owner, name, entry.__code__)
     functions.want(entry)
@@ -50,21 +55,30 @@ def redecorated(function: Any, start: Start) -> Any:
     """Copies of a decorated function's wrappers, round an entry. Raises `NotRewritable` if one cannot be copied."""
     inner = wrappers.innermost(function)
     # Decorators read the names of the parameters from the code.
-    entry = functools.update_wrapper(_entry(inner, "_eaves_function", inner, start, is_exact=True), inner)
-    return wrappers.replace_wrapped(function, inner, entry)
+    entry = _entry(inner, _parameters(inner.__code__), "_eaves_function", inner, start)
+    entry.__defaults__, entry.__kwdefaults__ = inner.__defaults__, inner.__kwdefaults__
+    return wrappers.replace_wrapped(function, inner, functools.update_wrapper(entry, inner))
 
 
-def _entry(original: FunctionType, callee: str, held: Any, start: Start, is_exact: bool) -> FunctionType:
+def _entry(original: FunctionType, parameters: "_Parameters", callee: str, held: Any, start: Start) -> FunctionType:
     """A function that hands its arguments and `callee`, an expression of `held`, to `start`."""
     code = original.__code__
-    template = _template(_parameters(code) if is_exact else _ANY_ARGUMENTS, callee)
     # torch.compile limits the recompilations of each code object, so each entry gets its own. TorchScript reads the
     # source that `__wrapped__` leads to, but looks its names up in the entry's globals.
-    own = template.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-    defaults, closure = original.__defaults__ if is_exact else None, (CellType(held), CellType(start))
-    entry = FunctionType(own, original.__globals__, None, defaults, closure)
-    entry.__kwdefaults__ = original.__kwdefaults__ if is_exact else None
-    return entry
+    own = _template(parameters, callee).replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    return FunctionType(own, original.__globals__, None, None, (CellType(held), CellType(start)))
+
+
+def _without_defaults(original: FunctionType, start: Start) -> Start:
+    """`start` for an entry whose defaults are `_ABSENT`. The arguments after an absent one came by keyword."""
+    names = original.__code__.co_varnames[: original.__code__.co_argcount]
+
+    def start_with_given(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        count = [*(each is _ABSENT for each in args), True].index(True)
+        named = {**dict(zip(names[count:], args[count:], strict=False)), **kwargs}
+        return start(function, args[:count], {name: each for name, each in named.items() if each is not _ABSENT})
+
+    return start_with_given
 
 
 class _Parameters(NamedTuple):

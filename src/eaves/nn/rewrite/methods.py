@@ -38,6 +38,11 @@ def reachable_methods(module_class: type, starts: Iterable[str] = ("forward",)) 
             pending += [(base, name) for base in module_class.__mro__[1:] if name in vars(base)]
 
 
+def forward_of(module_class: type) -> Any:
+    """The `forward` of a class. That of a TorchScript module cannot be read from the class, and gives None."""
+    return getattr(module_class, "forward", None)
+
+
 def is_of_pytorch(function: FunctionType) -> bool:
     """A wrapper copies the name of the module of what it wraps, but keeps its own globals."""
     return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"

@@ -24,6 +24,7 @@ from eaves.nn.fusion.evaluator import Evaluator, redecorated
 from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, is_private
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import entries, functions, wrappers
+from eaves.nn.rewrite.methods import forward_of
 
 
 class Site(NamedTuple):
@@ -103,8 +104,8 @@ class DryEvaluator(Evaluator):
     def begin(self, module: nn.Module, name: str) -> None:
         """Follow a call of one of a module's methods, of whose arguments nothing is known."""
         title = self._names[module] or "the model"
-        method = accelerate.forward_of(module) if name == "forward" else getattr(module, name)
-        function = self._reached_by(getattr(type(module), name) if self._as_if_converted else method)
+        method = accelerate.forward_called(module) if name == "forward" else getattr(module, name)
+        function = self._reached_by(getattr(type(module), name, None) if self._as_if_converted else method)
         if function is not None and self.is_active():
             self.conditions = () if name == "forward" else (f"when {name} is called",)
             self.value(self._follow(function, (module,), {}, title))
@@ -185,7 +186,7 @@ class DryEvaluator(Evaluator):
         if callee in self._names and callees.is_layer(callee):
             self._record(Site(callee), Outcome(False))
         super().run(callee, args, kwargs)
-        function = None if self._as_if_converted else self._reached_by(accelerate.forward_of(callee))
+        function = None if self._as_if_converted else self._reached_by(accelerate.forward_called(callee))
         if function is None or not self.is_active():
             return UNKNOWN
         return self.value(self._follow(function, (callee, *self.unwrap_all(args)), self.unwrap_all(kwargs)))
@@ -206,7 +207,7 @@ class DryEvaluator(Evaluator):
     def _only_forward(self, module: nn.Module, mark: str) -> Any:  # type: ignore[override]
         if not self._as_if_converted:
             return internals.only_forward(module, mark)
-        return None if mark in vars(module) or not internals.has_usual_call(type(module)) else type(module).forward
+        return None if mark in vars(module) or not internals.has_usual_call(type(module)) else forward_of(type(module))
 
     def is_active(self) -> bool:
         return self._as_if_converted or super().is_active()
@@ -262,7 +263,9 @@ class DryEvaluator(Evaluator):
             if function.__name__ in vars(base)
         )
         values = [each for each in (*args, *kwargs.values()) if type(each) is Value]
-        if own is not None and (is_method or title is not None or function is wrappers.innermost(type(own).forward)):
+        if own is not None and (
+            is_method or title is not None or function is wrappers.innermost(forward_of(type(own)))
+        ):
             is_small = isinstance(own, nn.Sequential) or not internals.children_of(own)
             needs_entry = not (is_small and any(value.pending is not None for value in values))
             frame = Frame(own, function, function.__name__ if is_method else "forward", needs_entry)

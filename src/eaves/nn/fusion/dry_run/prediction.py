@@ -10,7 +10,7 @@ from eaves.nn.fusion import callees
 from eaves.nn.fusion.dry_run.evaluator import DryEvaluator, Findings
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import classes, wrappers
-from eaves.nn.rewrite.methods import own_methods
+from eaves.nn.rewrite.methods import forward_of, own_methods
 from eaves.nn.rewrite.source import names_in
 
 
@@ -33,7 +33,7 @@ def predict(model: nn.Module, as_if_converted: bool = False) -> Findings:
         """`forward`, and the other methods that may call a layer themselves, such as a `training_step`."""
         layers = {name for name, child in module.named_children() if _is_called_directly(child)}
         written = classes.written_class(type(module))
-        forward = wrappers.innermost(type(module).forward)
+        forward = wrappers.innermost(forward_of(type(module)))
         # A wrapper that passes on `**kwargs` hides the arguments on which a call of a loss depends.
         if (module, forward) not in findings.followed or calls_a_kernel(written):
             yield "forward"
@@ -51,5 +51,5 @@ def predict(model: nn.Module, as_if_converted: bool = False) -> Findings:
 
 def _is_called_directly(module: nn.Module) -> bool:
     """Whether a module is a layer, or holds one without having a `forward`."""
-    is_container = type(module).forward is nn.Module.forward
+    is_container = forward_of(type(module)) is nn.Module.forward
     return callees.is_layer(module) or (is_container and any(map(_is_called_directly, module.children())))
