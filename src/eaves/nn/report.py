@@ -9,7 +9,7 @@ from eaves.nn import replay
 from eaves.nn.adapters import accelerate
 from eaves.nn.fusion import callees, context, obstacles
 from eaves.nn.fusion.blocks import caller_of, must_keep_class
-from eaves.nn.fusion.dry_run.evaluator import Outcome, Site
+from eaves.nn.fusion.dry_run.findings import Outcome, Site
 from eaves.nn.fusion.dry_run.prediction import predict
 from eaves.nn.namesake import Namesake
 from eaves.nn.rewrite import entries, wrappers

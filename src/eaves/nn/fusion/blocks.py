@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from eaves.nn.fusion import callees
-from eaves.nn.fusion.dry_run.evaluator import Site
+from eaves.nn.fusion.dry_run.findings import Site
 from eaves.nn.fusion.dry_run.prediction import predict
 from eaves.nn.fusion.evaluator import start
 from eaves.nn.fusion.helpers import Helpers

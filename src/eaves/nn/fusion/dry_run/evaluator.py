@@ -1,14 +1,10 @@
-"""The evaluator of a dry run. It has the real one's window and rules, and notes what they decide."""
+"""The evaluator of a dry run. It follows the calls that the real one would enter, and makes none."""
 
 import ast
 import inspect
 import operator
-from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,88 +14,26 @@ from eaves.nn.fusion import callees, calls, obstacles
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constructs import BoundMethod, is_plain_attribute, is_standard_container
 from eaves.nn.fusion.dry_run import unknown
+from eaves.nn.fusion.dry_run.findings import Findings, Frame, Outcome, Site
 from eaves.nn.fusion.dry_run.interpreter import Interpreter
 from eaves.nn.fusion.dry_run.unknown import UNKNOWN, OptionalArgument, Unknown
+from eaves.nn.fusion.dry_run.window import DryWindow
 from eaves.nn.fusion.evaluator import Evaluator, redecorated
-from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, is_private
+from eaves.nn.fusion.graph import Value, is_private
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import entries, functions, wrappers
 from eaves.nn.rewrite.methods import forward_of
 
 
-class Site(NamedTuple):
-    """What has a row in `summary`: a layer, or the calls of one function that a module makes."""
-
-    module: nn.Module
-    function: str | None = None
-
-
-class Outcome(NamedTuple):
-    converted: bool
-    fused: tuple[str, ...] = ()
-    reason: str | None = None
-    condition: str | None = None
-
-
-class Frame(NamedTuple):
-    """A rewritten function that is being followed."""
-
-    module: nn.Module
-    """The module of the model whose method it is, or which has called it."""
-    function: Any
-    method: str | None
-    """Its name, if it is a method of that module."""
-    needs_entry: bool
-    """A module that is entered because it is small and gets a pending value needs none."""
-
-
-@dataclass
-class Findings:
-    outcomes: dict[Site, Outcome] = field(default_factory=dict)
-    followed: set[tuple[nn.Module, FunctionType]] = field(default_factory=set)
-    needed: dict[nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """The modules whose rewritten code something gains from, with the methods in which it does."""
-    callers: dict[nn.Module, nn.Module] = field(default_factory=dict)
-    writers: list[Frame] = field(default_factory=list)
-    """Where the model may write to a tensor that it has not just made."""
-    keeps_inputs: bool = False
-    """Whether a layer may keep an input for backward that the model is free to overwrite."""
-
-
-class _AnySize:
-    """A rule as the window sees it in a dry run: `holds` stands for its two conditions."""
-
-    size = 0
-    holds: Any = None
-
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.producer, self.earlier_producer, self.apply = (
-            rule,
-            rule.producer,
-            rule.earlier_producer,
-            rule.apply,
-        )
-
-    def obstacle(self, value: Any, operation: Operation) -> None:
-        return None
-
-    def fits(self, value: Any, operation: Operation) -> bool:
-        return self.holds()
-
-
-class DryEvaluator(Evaluator):
+class DryEvaluator(DryWindow, Evaluator):
     """With `as_if_converted`, it follows a model in which all code is rewritten and nothing is hooked or patched."""
 
     def __init__(
         self, names: dict[nn.Module, str], findings: Findings, helpers: Helpers, as_if_converted: bool
     ) -> None:
-        super().__init__()
-        self.conditions: tuple[str, ...] = ()
-        self._names, self._findings, self._helpers, self._as_if_converted = names, findings, helpers, as_if_converted
-        self._stack: list[Frame] = []
-        self._passed: dict[Value, set[Frame]] = defaultdict(set)
-        self._layer: nn.Module | None = None
-        self._ignores_patches = as_if_converted
+        super().__init__(findings)
+        self._names, self._helpers = names, helpers
+        self._as_if_converted = self._ignores_patches = as_if_converted
 
     def begin(self, module: nn.Module, name: str) -> None:
         """Follow a call of one of a module's methods, of whose arguments nothing is known."""
@@ -181,10 +115,10 @@ class DryEvaluator(Evaluator):
         for value in (*args, *kwargs.values()):
             if type(value) is Value and value.pending is not None:
                 value.pending.reason = (
-                    f"{name} {why}" if why else f"{name} follows it, and this {type(callee).__name__} cannot be fused"
+                    f"{name} {why or f'follows it, and this {type(callee).__name__} cannot be fused'}"
                 )
         if callee in self._names and callees.is_layer(callee):
-            self._record(Site(callee), Outcome(False))
+            self._findings.record(Site(callee), Outcome(False))
         super().run(callee, args, kwargs)
         function = None if self._as_if_converted else self._reached_by(accelerate.forward_called(callee))
         if function is None or not self.is_active():
@@ -211,9 +145,6 @@ class DryEvaluator(Evaluator):
 
     def is_active(self) -> bool:
         return self._as_if_converted or super().is_active()
-
-    def decide(self, question: Hashable, answer: bool) -> bool:
-        return answer
 
     def _layer_of(self, module_class: type) -> Call | None:  # type: ignore[override]
         return callees.layer_of(module_class)
@@ -256,21 +187,8 @@ class DryEvaluator(Evaluator):
         self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any], title: str | None = None
     ) -> Any:
         """`title` names the module at which the run starts. The arguments that it was not given are then unknown."""
-        own = args[0] if args and isinstance(args[0], nn.Module) and args[0] in self._names else None
-        is_method = own is not None and any(
-            function is wrappers.innermost(vars(base).get(function.__name__))
-            for base in type(own).__mro__
-            if function.__name__ in vars(base)
-        )
         values = [each for each in (*args, *kwargs.values()) if type(each) is Value]
-        if own is not None and (
-            is_method or title is not None or function is wrappers.innermost(forward_of(type(own)))
-        ):
-            is_small = isinstance(own, nn.Sequential) or not internals.children_of(own)
-            needs_entry = not (is_small and any(value.pending is not None for value in values))
-            frame = Frame(own, function, function.__name__ if is_method else "forward", needs_entry)
-        else:
-            frame = Frame(self._stack[-1].module, function, None, False)
+        frame = self._frame(function, args[0] if args else None, any(value.pending is not None for value in values))
         if any(each.module is frame.module and each.function is function for each in self._stack):
             return super().run(None, args, kwargs)
         if self._stack and self._stack[-1].module is not frame.module:
@@ -286,6 +204,14 @@ class DryEvaluator(Evaluator):
         self._note_passage(result)
         return result
 
+    def _frame(self, function: FunctionType, first: Any, gets_pending: bool) -> Frame:
+        """`first` is the function's first argument."""
+        name = _method_name(type(first), function) if isinstance(first, nn.Module) and first in self._names else None
+        if name is None and self._stack:
+            return Frame(self._stack[-1].module, function, None, False)
+        is_small = isinstance(first, nn.Sequential) or not internals.children_of(first)
+        return Frame(first, function, name, not (is_small and gets_pending))
+
     def _interpret(
         self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any], title: str | None
     ) -> Any:
@@ -296,99 +222,13 @@ class DryEvaluator(Evaluator):
         finally:
             self.conditions = conditions
 
-    # Operations.
 
-    def offer(self, operation: Any) -> Any:
-        """The operation's own methods and rules are replaced by ones that need no tensors."""
-        if operation.name is not None:
-            frame = self._stack[-1]
-            is_own = self._layer is None and callees.is_layer(frame.module)
-            operation.site = Site(self._layer or frame.module, None if self._layer or is_own else operation.name)
-            operation.condition = next(reversed(self.conditions), getattr(operation, "condition", None))
-        operation.fits, operation.run = partial(self._can_run, operation), partial(self._note_run, operation)
-        operation.reads = tuple
-        operation.fusions, operation.rules = (
-            tuple(map(_AnySize, each)) for each in (operation.fusions, operation.rules)
-        )
-        return super().offer(operation)
-
-    def _try(self, rule: Any, operand: Any, operation: Operation) -> Any:
-        rule.holds = partial(self._holds, rule.rule, operand, operation)
-        return super()._try(rule, operand, operation)
-
-    def _holds(self, rule: Rule, operand: Any, operation: Operation) -> bool:
-        obstacle = rule.obstacle(operand, operation)
-        if obstacle is None and rule.frames:
-            for value in (operation.x, operation.other):
-                self._need(*self._passed.get(value, ()) if type(value) is Value else ())
-            modules = list(dict.fromkeys(frame.module for frame in reversed(self._stack)))[: rule.frames]
-            self._need(*(frame for frame in self._stack if frame.module in modules))
-        if rule.depends_on_size or rule.producer is None:
-            return obstacle is None and not rule.depends_on_size
-        if obstacle is not None:
-            operand.pending.reason = obstacle
-        elif (word := rule.word(operation)) is not None:
-            operand.pending.words = tuple(dict.fromkeys([*getattr(operand.pending, "words", ()), word]))
-        return obstacle is None
-
-    def _can_run(self, operation: Any, x: Any) -> bool:
-        obstacle = operation.obstacle()
-        if operation.name is not None and obstacle is not None:
-            self._record(operation.site, Outcome(False, reason=obstacle, condition=operation.condition))
-        elif operation.name is not None:
-            own = (frame for frame in self._stack if frame.module is self._stack[-1].module)
-            self._need(*(frame._replace(needs_entry=True) for frame in own))
-            keeps_more = getattr(operation, "keeps_more_than_pytorch", False)
-            self._findings.keeps_inputs |= keeps_more and not is_private(operation.x)
-        return type(operation).run is not Operation.run
-
-    def _note_run(self, operation: Any) -> Any:
-        if operation.name is not None:
-            fused, takes_add = getattr(operation, "words", ()), getattr(operation, "takes_residual", True)
-            default = f"no {'add or ' if takes_add else ''}activation follows it directly"
-            reason = getattr(operation, "reason", default) if operation.waits and not fused else None
-            self._record(operation.site, Outcome(True, fused, reason, operation.condition))
-        return UNKNOWN
-
-    def hold(self, operation: Operation) -> Value:
-        self._note_passage(value := super().hold(operation))
-        return value
-
-    def compute(self, operation: Operation) -> Value:
-        super().compute(operation)
-        return self._unknown_value()
-
-    def _run_oldest(self) -> None:
-        value, *_ = self.pending
-        if value.is_shared:
-            vars(value.pending).setdefault("reason", SHARED)
-        super()._run_oldest()
-
-    def _unknown_value(self) -> Value:
-        value = Value()
-        value.tensor = UNKNOWN
-        self._note_passage(value)
-        return value
-
-    # Findings.
-
-    def _note_passage(self, *values: Any) -> None:
-        """Note that these values, and those that are pending, pass through the function that is being followed."""
-        for value in (*values, *self.pending) if self._stack else ():
-            if type(value) is Value:
-                self._passed[value].add(self._stack[-1])
-
-    def _need(self, *frames: Frame) -> None:
-        for frame in frames:
-            if frame.needs_entry:
-                self._findings.needed[frame.module].update([frame.method] if frame.method else [])
-
-    def _record(self, site: Site, outcome: Outcome) -> None:
-        """A site that is reached several times keeps its best outcome."""
-        earlier = self._findings.outcomes.setdefault(site, outcome)
-        self._findings.outcomes[site] = max(
-            earlier, outcome, key=lambda each: (each.converted, each.condition is None, len(each.fused))
-        )
+def _method_name(module_class: type, function: FunctionType) -> str | None:
+    """The name under which a class or one of its bases has this function, be that under decorators."""
+    attributes = (
+        (name, vars(base).get(name)) for name in ("forward", function.__name__) for base in module_class.__mro__
+    )
+    return next((name for name, each in attributes if wrappers.innermost(each) is function), None)
 
 
 def _bind(

@@ -7,7 +7,8 @@ from types import FunctionType
 from torch import nn
 
 from eaves.nn.fusion import callees
-from eaves.nn.fusion.dry_run.evaluator import DryEvaluator, Findings
+from eaves.nn.fusion.dry_run.evaluator import DryEvaluator
+from eaves.nn.fusion.dry_run.findings import Findings
 from eaves.nn.fusion.helpers import Helpers
 from eaves.nn.rewrite import classes, wrappers
 from eaves.nn.rewrite.methods import forward_of, own_methods
