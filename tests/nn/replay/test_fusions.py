@@ -53,6 +53,19 @@ class DiffusionBlock(nn.Module):
         return x + self.second(self.drop(F.silu(self.norm(self.first(x)))))
 
 
+class OtherLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lrn = nn.InstanceNorm2d(4, affine=True), nn.LocalResponseNorm(3)
+        self.pool, self.conv = nn.AdaptiveAvgPool2d(1), nn.Conv1d(4, 4, 3, padding=1, groups=4)
+        self.softmax, self.loss = nn.Softmax(1), nn.CrossEntropyLoss(reduction="none")
+
+    def forward(self, x):
+        x = self.lrn(F.leaky_relu(self.norm(x)))
+        x = self.softmax(F.silu(self.conv((x * self.pool(x).sigmoid()).flatten(2))))
+        return self.loss(x, x.argmax(1))
+
+
 @pytest.fixture
 def operators_of_programs(monkeypatch):
     """The operators that the latest program ran."""
@@ -69,7 +82,7 @@ def operators_of_programs(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("make", [residual_network, dense_network, DiffusionBlock])
+@pytest.mark.parametrize("make", [residual_network, dense_network, DiffusionBlock, OtherLayers])
 def test_a_graph_has_the_fusions_of_the_converted_model(device, make, operators_of_programs):
     def images(batch):
         return lambda size: batch(size, 4, 8, 8).contiguous(memory_format=torch.channels_last)

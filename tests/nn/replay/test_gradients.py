@@ -145,6 +145,14 @@ def test_a_second_backward_under_retain_graph(device):
     assert status(compare(block(), loop, device)).replayed
 
 
+def test_a_backward_from_python_through_a_norm_of_the_argument(device):
+    def loop(model, batch):
+        return [model(batch()).square().mean().backward(retain_graph=True) for _ in range(4)]
+
+    model = Net(lambda self, x: self.layer(self.norm(x)), layer=linear(), norm=nn.BatchNorm1d(4))
+    assert status(compare(model, loop, device)).replayed
+
+
 def test_a_second_backward_of_attention_with_dropout(device):
     def forward(self, x):
         x = self.project(x)

@@ -163,8 +163,12 @@ class Capture:
         self.forward = self._begin(self.pool)
         owners = {index: empty_as(inputs[index]) for index in copied}
         self.arguments = {index: internals.borrow(owner) for index, owner in owners.items()}
-        # This also keeps the weights' memory alive, should the caller replace them between forward and backward.
-        self._leaves = [self._as_leaf(self.arguments.get(index, each), each) for index, each in enumerate(inputs)]
+        # An argument is borrowed again, so that filling its buffer does not count as a change to a saved tensor. The
+        # leaves also keep the weights' memory alive, should the caller replace them between forward and backward.
+        self._leaves = [
+            self._as_leaf(internals.borrow(owners[index]) if index in owners else each, each)
+            for index, each in enumerate(inputs)
+        ]
         saved = SavedTensors(self._leaves, self.program.device)
         with saved.hooks():
             results, self.outputs = results_of(interpreter.run(self.program, self._leaves), self._leaves)
