@@ -135,7 +135,7 @@ def test_running_out_of_memory(backend):
 
 @pytest.mark.parametrize("backend", ["numpy", "torch"], indirect=True)
 def test_changing_shapes_do_not_grow_memory(backend, request, monkeypatch):
-    monkeypatch.setattr("eaves.runtime.cache._MOST_REMEMBERED", 150)
+    monkeypatch.setattr("eaves.runtime.cache._MOST_REMEMBERED", 10)
     gc.freeze()  # Or each collection walks all that earlier tests left.
     request.addfinalizer(gc.unfreeze)
     block = backend.put(random((4000, SHAPE[1], 4)))
@@ -148,7 +148,7 @@ def test_changing_shapes_do_not_grow_memory(backend, request, monkeypatch):
             gc.collect()
         return len(gc.get_objects())
 
-    # Two rounds fill the caches with plans of the kind that larger batches get.
+    # The first round fills the caches. A loss on tensors plans only the few calls whose target is unaligned.
     full = objects_after(range(1000, 1300))
     assert objects_after(range(1300, 1900)) - full < 600
 
