@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from unittest.mock import ANY
 
 import pytest
 import torch
@@ -143,7 +142,7 @@ def test_convert_fuses_the_activation_and_says_so(device):
         ("added", True, (), "no activation follows it directly"),
         ("cut", True, (), "no activation follows it directly"),
         ("beside", True, (), "no activation follows it directly"),
-        ("strided", device == "cpu", (), ANY),
+        ("strided", True, (), "no activation follows it directly"),
         ("norm", True, ("add", "relu"), None),
     ]
     assert step(pickle.loads(pickle.dumps(ours)), x)[1] == ran

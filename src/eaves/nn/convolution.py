@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from eaves.nn import internals
 from eaves.nn.inputs import has_kernels, is_ordinary
-from eaves.nn.namesake import REPLACED, Namesake, traced_call, with_epilogue
+from eaves.nn.namesake import Namesake, traced_call, with_epilogue
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
 from eaves.ops.depthwise_conv import op
@@ -67,8 +67,7 @@ def forward(
     record = activations.lookup(activation)
     if has_kernels(x) and is_depthwise(module) and obstacle(module) is None and not module.is_left_to_pytorch():
         settings = settings_of(module)  # A parametrized weight is computed here, and must be computed only once.
-        is_declined = x.is_cuda and REPLACED in module.__dict__ and settings.stride != (1,)  # As inside a model.
-        if not is_declined and fits(settings, x) and route(x, settings.weight) != DECOMPOSITION:
+        if fits(settings, x) and route(x, settings.weight) != DECOMPOSITION:
             return run(settings, x, record)
         return with_epilogue(function(x, *settings), None, record)
     node = traced_call(module, x, activation=activation)

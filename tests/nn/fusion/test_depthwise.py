@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from nn.support import needs_gpu, train_once
+from nn.support import as_large_on, needs_gpu, on_each_device, train_once
 from torch import nn
 from torch.nn import functional as F
 
@@ -45,12 +45,14 @@ class Block(nn.Module):
         return F.silu(F.conv2d(self.mirrored(x), self.window, stride=2, padding=1, groups=WIDTH))
 
 
+@on_each_device
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_modules_and_calls_run_on_eaves_with_their_activations(memory_format):
-    theirs, x = Block().to(memory_format=memory_format), torch.randn(2, WIDTH, 5, 29)
+def test_modules_and_calls_run_on_eaves_with_their_activations(memory_format, device):
+    theirs, x = Block().to(device, memory_format=memory_format), torch.randn(2, WIDTH, 5, 29, device=device)
     ours = eaves.nn.convert(copy.deepcopy(theirs))
-    assert_same_step(ours, theirs, x)
-    assert activations_run(ours, x) == ["relu6", "identity", "silu"]
+    with as_large_on(device if device == "cuda" else None):
+        assert_same_step(ours, theirs, x)
+        assert activations_run(ours, x) == ["relu6", "identity", "silu"]
     assert type(ours.first) is nn.Conv2d
     rows = eaves.nn.summary(ours)
     assert [(row.name, row.converted, row.fused, row.reason) for row in rows] == [
@@ -87,10 +89,12 @@ def test_a_module_of_eaves_runs_on_eaves_at_any_size():
 
 
 @needs_gpu
-def test_a_gpu_keeps_pytorch():
-    model = eaves.nn.convert(nn.Sequential(depthwise(), nn.BatchNorm2d(WIDTH)).cuda())
-    assert activations_run(model, torch.randn(2, WIDTH, 5, 29).cuda()) == []
-    assert [row.converted for row in eaves.nn.summary(model)] == [False, True]
+def test_a_gpu_keeps_pytorch_for_small_inputs_and_other_windows():
+    model, x = eaves.nn.convert(nn.Sequential(depthwise(), depthwise(13)).cuda()), torch.randn(2, WIDTH, 5, 29).cuda()
+    assert activations_run(model, x) == []
+    with as_large_on("cuda"):
+        assert activations_run(model, x) == ["identity"]
+    assert [row.converted for row in eaves.nn.summary(model)] == [True, False]
 
 
 class Overwrites(nn.Module):

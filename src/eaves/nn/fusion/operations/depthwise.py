@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from eaves.nn import convolution
 from eaves.nn.convolution import Settings
-from eaves.nn.fusion import calls
+from eaves.nn.fusion import calls, sizes
 from eaves.nn.fusion.graph import Operation
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
 from eaves.nn.fusion.operations.linear import Convolution, convolution_of
@@ -19,7 +19,11 @@ from eaves.nn.inputs import has_kernels, is_ordinary
 from eaves.nn.namesake import REPLACED, Namesake
 from eaves.runtime.pytorch.tensors import autocast_type
 
+_TUNED_WINDOWS = ((3, 3), (5, 5), (7, 7), (3, 3, 3))
+_LONGEST_TUNED_LINE = 9
 _FEWEST_CHANNELS = 16
+_TAPS_AT_FEWEST_ELEMENTS = 9
+"""On `sizes.FEWEST_ELEMENTS`, a window of 3 by 3 saves an H200 60 microseconds of a step. Larger ones save more."""
 _NARROWEST_ON_CPU = 7
 """Narrower planes leave most lanes of a vector empty. At a stride of 2, planes of 14 were slower and of 56 faster."""
 _FEWEST_FOR_CPU_INFERENCE = 1 << 22
@@ -42,13 +46,15 @@ class Depthwise(WithEpilogue, Convolution):
 
     @cached_property
     def condition(self) -> str | None:
-        return None if self.is_chosen() else "when its input is large, or in most training"
+        if self.is_chosen():
+            return None
+        return "when its input is large" if self.weight.is_cuda else "when its input is large, or in most training"
 
     def obstacle(self) -> str | None:
         if self.module is not None and (why := convolution.obstacle(self.module)):
             return why
-        is_declined = self.waits and self.weight.is_cuda and not self.is_chosen()
-        return "on a GPU, only a module of eaves.nn runs it on Eaves" if is_declined else None
+        is_slower = self.waits and self.weight.is_cuda and not (_is_tuned_for_gpus(self.settings) or self.is_chosen())
+        return "Eaves is not known to be faster on a GPU with its settings" if is_slower else None
 
     def fits(self, x: Any) -> bool:
         # The window reads `waits` next, and `run` goes by it too.
@@ -80,7 +86,10 @@ class DepthwiseConv3d(Depthwise):
 
 def _pays(x: Tensor, settings: Settings) -> bool:
     weight = settings.weight
-    if not x.is_cpu or x.ndim != weight.ndim:
+    if not x.is_cpu:
+        work = x.numel() * (weight.numel() // settings.groups)
+        return work >= _TAPS_AT_FEWEST_ELEMENTS * sizes.FEWEST_ELEMENTS and x.dtype != torch.float64
+    if x.ndim != weight.ndim:
         return False
     width, stride = x.shape[-1], settings.stride[-1]
     if convolution.gives_channels_last(x, weight):
@@ -91,6 +100,22 @@ def _pays(x: Tensor, settings: Settings) -> bool:
         return fills_vectors
     is_plain = is_plain and width >= 2 * _NARROWEST_ON_CPU and math.prod(settings.dilation) == 1
     return fills_vectors and is_plain and x.numel() >= _FEWEST_FOR_CPU_INFERENCE
+
+
+def _is_tuned_for_gpus(settings: Settings) -> bool:
+    window, padding = tuple(settings.weight.shape[2:]), settings.padding
+    if settings.groups < _FEWEST_CHANNELS:
+        return False
+    if window not in _TUNED_WINDOWS and not (len(window) == 1 and window[0] <= _LONGEST_TUNED_LINE):
+        return False
+    for axis, size in enumerate(window):
+        stride, dilation = settings.stride[axis], settings.dilation[axis]
+        before = 0 if isinstance(padding, str) else padding[axis]
+        if dilation < 1 or before % dilation or before >= size * dilation:
+            return False
+        if stride != 1 and (stride, dilation) != (2, 1):
+            return False
+    return True
 
 
 def is_of_kind(module: Any) -> bool:
