@@ -34,6 +34,13 @@ def pytest_configure():
     quick_builds.use()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        torch = pytest.importorskip("torch")
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
 def serve(name):
     backend = MAKERS[name]()
     poison_new_arrays(backend)

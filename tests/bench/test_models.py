@@ -34,7 +34,7 @@ def test_converted_model_follows_the_loss_of_the_eager_one(tmp_path):
     assert all(converted[key] > 0 for key in ("step_seconds", "first_step_seconds", "convert_seconds", "peak_bytes"))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.cuda
 def test_a_step_replays_as_a_cuda_graph(tmp_path):
     arguments = "--device cuda --model decoder --batch 1 --steps 7 --variants converted,replayed --graph --warm-caches"
     result = bench(f"{arguments} --json", tmp_path / "run.json")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import eaves.nn
 from eaves.nn.fusion import sizes
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.cuda
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 WIDTH = 4

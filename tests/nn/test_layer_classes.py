@@ -206,7 +206,7 @@ def test_a_device_without_kernels_runs_the_operators_of_the_original():
     assert operators(converted) == operators(original)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 def test_a_cuda_card_without_kernels_runs_pytorchs_layers(monkeypatch):
     monkeypatch.setattr(routing, "_has_kernels_or_warns", lambda *_: False)
     original, converted = (

@@ -160,7 +160,7 @@ def test_a_sharded_model_says_that_it_is_not_replayed(device):
     assert status(model) == (False, "FSDP moves the parameters at every step")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.cuda
 def test_other_streams_and_the_callers_own_graph():
     def loop(model, batch):
         seen, stream, graph, x = train(model, batch), torch.cuda.Stream(), torch.cuda.CUDAGraph(), batch()

@@ -11,7 +11,7 @@ from eaves.runtime.gpu import cuda, driver, nvrtc
 
 torch = pytest.importorskip("torch")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.cuda
 
 
 @pytest.mark.parametrize(
