@@ -8,6 +8,7 @@ from eaves.ops.batch_norm.op import batch_norm, batch_norm_backward, batch_norm_
 from eaves.ops.depthwise_conv.op import depthwise_conv, depthwise_conv_backward
 from eaves.ops.group_norm.op import group_norm, group_norm_backward
 from eaves.ops.layer_norm.op import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from eaves.ops.loss.linear.op import linear_cross_entropy, linear_log_prob
 from eaves.ops.loss.op import cross_entropy, cross_entropy_backward, log_prob, log_prob_backward
 from eaves.ops.lrn.op import lrn, lrn_backward
 from eaves.ops.row_conv.op import row_conv, row_conv_backward
@@ -31,6 +32,8 @@ __all__ = [
     "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",
+    "linear_cross_entropy",
+    "linear_log_prob",
     "log_prob",
     "log_prob_backward",
     "log_softmax",

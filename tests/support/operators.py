@@ -30,6 +30,7 @@ def opcheck(function, *, with_autograd=True):
             "depthwise_conv",
             "group_norm",
             "layer_norm",
+            "linear_loss",
             "loss",
             "lrn",
             "row_conv",

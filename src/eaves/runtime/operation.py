@@ -103,6 +103,9 @@ class Operation:
     subclasses, other devices, and autograd where there is no `gradient`. Every planner needs one."""
     native: OnTensors | None = None
     """As the decomposition, but by PyTorch's own layer, for a device without kernels. It returns None if it cannot."""
+    outline: OnTensors | None = None
+    """From a call to empty tensors like its results. With it, a composed operation becomes one operator as a planner
+    does, so that tracers do not unroll its loops over sizes."""
     gradient: Callable[[Call, frozenset[str]], Backward] | None = None
     """From a call, and the names of the operands that want a gradient."""
     constants: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""A planner as an operator in `torch.ops.eaves`, which `torch.compile` and dispatch modes can see."""
+"""A planner, or a composed operation with an outline, as an operator in `torch.ops.eaves`, which tracers can see."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,8 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 class Dispatched:
     """The operator leaves out the operands of `outs` and `updates`, since autograd cannot record one that writes."""
 
-    def __init__(self, operation: Operation, fast_path: FastPath, recorder: Recorder | None) -> None:
+    def __init__(self, operation: Operation, fast_path: FastPath, recorder: Recorder | None, outline: Any) -> None:
+        self._outline = outline or partial(_planned_outline, operation)
         self._operation, self._fast_path, self._cache = operation, fast_path, CallCache(operation)
         updated = operation.updates.operands if operation.updates else ()
         self.schema = Schema(operation, (*operation.outs.values(), *updated))
@@ -67,7 +68,7 @@ class Dispatched:
 
     def _fake(self, *given: Any) -> Any:
         modes.announce_to_inductor(self.overload.name())
-        return self._with_bits(_fake_results(self._operation, self.schema.bind(self._with_floats(given))))
+        return self._with_bits(self._outline(self.schema.bind(self._with_floats(given))))
 
     def _with_floats(self, given: tuple[Any, ...]) -> list[Any]:
         arguments = list(given)
@@ -93,7 +94,7 @@ def typed_results(operation: Operation) -> list[str]:
     return [f"Tensor{'?' if is_optional else ''} {first}", *(f"Tensor? {name}" for name in others)]
 
 
-def _fake_results(operation: Operation, call: Call) -> Any:
+def _planned_outline(operation: Operation, call: Call) -> Any:
     """The planner itself checks the call and lays out the results, on sizes that may be symbolic."""
     planner = operation.implementation
     assert isinstance(planner, Planned)

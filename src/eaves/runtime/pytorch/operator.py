@@ -38,11 +38,12 @@ class Operator:
         self._exact_operands = tuple(name for name in operation.exact if name in self.signature.operands)
 
         self.dispatched: Dispatched | None = None
-        self._has_own_operator = operation.base is None and isinstance(operation.implementation, Planned)
+        has_outline = isinstance(operation.implementation, Planned) or operation.outline is not None
+        self._has_own_operator = operation.base is None and has_outline
         if operation.base is not None:
             self.dispatched = OPERATORS[operation.base.name].dispatched
         elif self._has_own_operator:
-            self.dispatched = Dispatched(operation, self._fast_path, self._recorder)
+            self.dispatched = Dispatched(operation, self._fast_path, self._recorder, _resolved(operation.outline))
         if self._recorder is not None and operation.is_traceable and not self._has_own_operator:
             self._define_composite()
 
