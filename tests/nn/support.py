@@ -154,3 +154,12 @@ def aliases_read(tensor):
     """The names of the autograd nodes behind a tensor whose second result, the alias, has a consumer."""
     edges = {edge for node in _nodes(tensor) for edge in node.next_functions}
     return [type(node).__name__ for node, result in edges if result == 1]
+
+
+def language_model(name, **settings):
+    """A model of `transformers` with one small layer and 101 classes."""
+    model_class = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    tokens = {"vocab_size": 101, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    torch.manual_seed(0)
+    return model_class(model_class.config_class(**sizes, **tokens, intermediate_size=16, **settings))

@@ -9,12 +9,13 @@ from torch import nn
 
 from eaves import stored
 from eaves.nn import internals, namesake, replay
-from eaves.nn.adapters import timm
+from eaves.nn.adapters import timm, transformers
 from eaves.nn.adapters.ultralytics import warn_of_trainer
 from eaves.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from eaves.nn.fusion import obstacles
 from eaves.nn.fusion.blocks import fuse, unfuse
 from eaves.nn.fusion.callees import SKIPPED, is_layer
+from eaves.nn.fusion.operations.head import DROPS_LOGITS
 from eaves.nn.namesake import REPLACED, Namesake
 from eaves.nn.report import check_model, survey
 from eaves.nn.rewrite import classes
@@ -34,6 +35,7 @@ def convert(
     report: bool = False,
     skip: Skip | Iterable[Skip] = (),
     graph: bool = False,
+    keep_logits: bool = True,
 ) -> Model:
     """Make `model` use Eaves, in place.
 
@@ -50,6 +52,8 @@ def convert(
         skip: Module classes, and `fnmatch` patterns of module names. Those modules and all below them are left alone.
         graph: Also replay the model's forward and backward from CUDA graphs, once a few calls have had the same sizes.
             The training loop stays as it is, and whatever cannot be replayed runs as it would without this.
+        keep_logits: If False, a causal language model of `transformers` that is training, and is given labels, computes
+            its loss by `linear_cross_entropy` and returns `logits=None`.
 
     Returns:
         `model`.
@@ -73,6 +77,8 @@ def convert(
             warnings.warn(f"{name or 'the model'} is not synchronized: {why}", stacklevel=2)
     if is_layer(model) and obstacles.why_not_a_known_layer(model) is None:
         _become_namesake(model)
+    if not keep_logits:
+        _mark_heads(model, skipped)
     fuse(model)
     if graph:
         replay.attach(model)
@@ -117,7 +123,17 @@ def revert(model: Model) -> Model:
 def _reset(module: nn.Module) -> None:
     unfuse(module)
     vars(module).pop(SKIPPED, None)
+    vars(module).pop(DROPS_LOGITS, None)
     stored.forget_old_marks(vars(module))
+
+
+def _mark_heads(model: nn.Module, skipped: set[nn.Module]) -> None:
+    heads = {module: head for module in model.modules() if (head := transformers.head_of(module)) is not None}
+    if not heads:
+        warnings.warn("keep_logits=False has no effect: this is no language model of transformers", stacklevel=3)
+    for module, head in heads.items():
+        if head not in skipped:
+            vars(module)[DROPS_LOGITS] = vars(head)[DROPS_LOGITS] = True
 
 
 def _become_namesake(layer: nn.Module) -> None:

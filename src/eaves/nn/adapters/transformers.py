@@ -5,9 +5,12 @@ Each model has its own copy of the first three. The short convolutions have a fi
 
 import inspect
 import sys
+from contextlib import suppress
 from typing import Any
 
-from eaves.compat import causal_lm_loss
+from torch import nn
+
+from eaves.compat import causal_lm_loss, losses
 from eaves.nn import originals
 from eaves.nn.adapters import recipes, short_convolutions
 from eaves.nn.adapters.library import FindCall, LibraryLayer
@@ -16,6 +19,7 @@ from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.graph import Operation
 from eaves.nn.inputs import has_kernels, is_ordinary
 from eaves.nn.originals import Originals
+from eaves.ops.loss.linear.op import linear_cross_entropy
 
 _MODELS = r"transformers\.models\.[\w.]+"
 
@@ -24,6 +28,9 @@ class CausalLoss(Operation):
     """A call of a model's `loss_function`, where that is the usual one of a causal language model."""
 
     name = "loss_function"
+    head: Any = None
+    """The deferred `Head` whose logits x stands for, if the loss is to be computed without them."""
+    words: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -35,14 +42,38 @@ class CausalLoss(Operation):
         shift_labels: Any = None,
         **kwargs: Any,
     ) -> None:
-        self.x, self.arguments = logits, (labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
+        self.x, self.labels, self.shift_labels = logits, labels, shift_labels
+        self.vocab_size, self.count, self.ignore_index = vocab_size, num_items_in_batch, ignore_index
         self.targets = labels if shift_labels is None else shift_labels
 
     def fits(self, x: Any) -> bool:
         return has_kernels(x) and is_ordinary(self.targets)
 
     def run(self) -> Any:
-        return causal_lm_loss(self.x, *self.arguments)
+        head, count, ignored = self.head, self.count, self.ignore_index
+        if head is None:
+            return causal_lm_loss(self.x, self.labels, self.vocab_size, count, ignored, self.shift_labels)
+        target = losses.next_tokens(self.labels, self.shift_labels, ignored, head.x).clone()
+        scale, softcap = head.scale_and_softcap()
+        options = {
+            "ignore_index": ignored,
+            "reduction": losses.reduction_for(count),
+            "scale": scale,
+            "softcap": softcap,
+        }
+        return losses.per_item(
+            linear_cross_entropy(head.x, head.weight, target, linear_bias=head.bias, **options), count
+        )
+
+
+def head_of(module: nn.Module) -> nn.Module | None:
+    """The layer that makes the logits, if the module is a model of `transformers` that has one."""
+    if not any(base.__module__ == "transformers.modeling_utils" for base in type(module).__mro__):
+        return None
+    with suppress(AttributeError, NotImplementedError):
+        head = module.get_output_embeddings()  # type: ignore[operator]
+        return head if isinstance(head, nn.Module) else None
+    return None
 
 
 def _causal_loss(function: Any) -> Call | None:
@@ -52,7 +83,7 @@ def _causal_loss(function: Any) -> Call | None:
         return None
     home = sys.modules[function.__module__]
     code = Originals((home, "fixed_cross_entropy"), of_pytorch=False) + originals.of_function("cross_entropy")
-    return Call(CausalLoss, code)
+    return Call(CausalLoss, code, keyword="logits")
 
 
 LAYERS = (

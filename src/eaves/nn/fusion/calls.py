@@ -29,6 +29,8 @@ class Call:
     """The children that a layer applies to the result in turn, where it has them."""
     function: Any = None
     """The function that this describes, if it is one."""
+    keyword: str = "input"
+    """The name under which the first operand may be passed."""
 
 
 LAYERS: dict[type, Call] = {}

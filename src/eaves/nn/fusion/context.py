@@ -34,6 +34,11 @@ def original_code() -> Iterator[None]:
 
 
 @modes.constant_under_compile
+def is_under_original_code() -> bool:
+    return _ORIGINAL_CODE.is_on
+
+
+@modes.constant_under_compile
 def _wants_original_code() -> bool:
     return _ORIGINAL_CODE.is_on or internals.is_jit_tracing() or not internals.has_usual_call(nn.Module)
 

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
-from eaves.nn.fusion import callees, calls
+from eaves.nn.fusion import callees, calls, context
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
 from eaves.nn.fusion.constructs import BoundMethod, Constructs, Helper
-from eaves.nn.fusion.graph import Value
+from eaves.nn.fusion.graph import Operation, Value
+from eaves.nn.fusion.operations import head
 from eaves.nn.rewrite import entries, functions
 from eaves.nn.rewrite.source import NotRewritable
 
@@ -34,7 +35,9 @@ def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     else:
         evaluator = Evaluator()
     if not evaluator.is_active():
-        return function(*args, **kwargs)
+        if not (context.is_under_original_code() and args and head.DROPS_LOGITS in getattr(args[0], "__dict__", ())):
+            return function(*args, **kwargs)
+        evaluator = HeadEvaluator()
     try:
         return evaluator.value(evaluator.enter(function, args, kwargs))
     finally:
@@ -122,6 +125,8 @@ class Evaluator(Constructs):
                     return result
         elif args and isinstance(args[0], nn.Module) and self._gets_a_module(type(callee).__call__, args):
             return self.enter(type(callee).__call__, (callee, *args), kwargs)
+        elif "logits" in kwargs:
+            kwargs = head.without_logits(callee, kwargs)
         return self.run(callee, args, kwargs)
 
     def _wants_helper(self, function: Any) -> bool:
@@ -149,7 +154,7 @@ class Evaluator(Constructs):
         if len(args) > known.operands:
             args = (*args[: known.operands], *self.unwrap_all(args[known.operands :]))
         if kwargs:
-            kwargs = {name: each if name == "input" else self.unwrap(each) for name, each in kwargs.items()}
+            kwargs = {name: each if name == known.keyword else self.unwrap(each) for name, each in kwargs.items()}
         try:
             operation = known.describe(*own, *args, **kwargs)
         except TypeError:  # PyTorch may take arguments that Eaves does not know, or it words the error.
@@ -215,3 +220,17 @@ class CompiledEvaluator(Evaluator):
             if callee is layer_class:
                 return _BuiltLayer(function, self.unwrap_all(kwargs))
         return super()._call_function(callee, args, kwargs)
+
+
+class HeadEvaluator(CompiledEvaluator):
+    """Replay traces the original code, and fuses afterwards. Logits would be an output of that trace, so a language
+    model that drops them is traced under this evaluator, which takes only its head and enters none of its blocks."""
+
+    _is_wanted = staticmethod(lambda function: False)
+
+    def is_active(self) -> bool:
+        return True
+
+    def offer(self, operation: Operation) -> Any:
+        is_taken = type(operation) is head.Head or head.is_deferred(operation.x) or head.is_deferred(operation.other)
+        return super().offer(operation) if is_taken else None

@@ -24,7 +24,7 @@ class Window:
     def __init__(self) -> None:
         self.pending: list[Value] = []
         self.notes: dict[str, Any] = {}
-        self._count = 0
+        self._count, self._has_deferred = 0, False
         self._is_active: bool | None = None
         self._decisions: context.Decisions | None = None
 
@@ -53,6 +53,8 @@ class Window:
         """Run the operation of a pending value, and those before it."""
         if type(operand) is Value:
             while operand.pending is not None:
+                if not self.pending:  # The operation was deferred.
+                    self.pending.append(operand)
                 self._run_oldest()
 
     def share(self, operand: Any) -> Any:
@@ -91,13 +93,14 @@ class Window:
     def offer(self, operation: Operation) -> Any:
         """The result of an operation, or None if the original call must be made."""
         x, other = operation.x, operation.other
-        for operand in (x, other) if self.pending else ():
+        for operand in (x, other) if self.pending or self._has_deferred else ():
             if type(operand) is Value and operand.pending is not None:
                 result = self._fuse(operand, operation)
                 if result is not None:
                     return result
-        while (type(x) is Value and x.pending is not None) or (type(other) is Value and other.pending is not None):
-            self._run_oldest()
+        for operand in (x, other):
+            if type(operand) is Value and operand.pending is not None:
+                self.force(operand)
         tensor = x.tensor if type(x) is Value else x
         for rule in operation.rules:
             if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * sizes.FEWEST_ELEMENTS):
@@ -142,6 +145,12 @@ class Window:
         value.pending, value.position = operation, self._count
         self._count += 1
         self.pending.append(value)
+        return value
+
+    def defer(self, operation: Operation) -> Value:
+        """`hold` an operation that no `flush` runs. It runs when its result is needed, which may be never."""
+        value, self._has_deferred = self.hold(operation), True
+        self.pending.pop()
         return value
 
     def withdraw(self, value: Value) -> Any:

@@ -134,7 +134,8 @@ class Interpreter:
     def _save(self) -> _State:
         pending = list(self._evaluator.pending)
         values = [each for each in self._variables.values() if isinstance(each, Value)]
-        fields = [(each, dict(vars(each))) for each in (*values, *pending, *(value.pending for value in pending))]
+        operations = [value.pending for value in (*values, *pending) if value.pending is not None]
+        fields = [(each, dict(vars(each))) for each in (*values, *pending, *operations)]
         return _State(dict(self._variables), pending, self._evaluator.conditions, fields)
 
     def _restore(self, state: _State) -> None:

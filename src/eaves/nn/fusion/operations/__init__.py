@@ -7,6 +7,7 @@ from eaves.nn.fusion.operations import (  # noqa: F401
     conv1d,
     depthwise,
     group_norm,
+    head,
     linear,
     loss,
     lrn,

@@ -9,6 +9,7 @@ from torch.nn import functional
 from eaves.nn import internals
 from eaves.nn.fusion import calls
 from eaves.nn.fusion.graph import Operation
+from eaves.nn.fusion.operations.head import DROPS_LOGITS, Head
 from eaves.runtime.pytorch.routing import ORDINARY
 
 
@@ -56,5 +57,10 @@ def convolution_of(function: Callable[..., Tensor], module: Any, input: Any) -> 
     return Convolution(function, input, weight, bias, module.stride, module.padding, module.dilation, module.groups)
 
 
-calls.layer(nn.Linear, lambda module, input: Linear(input, *internals.weight_and_bias(module)), "linear")
+def _of_module(module: nn.Linear, input: Any) -> Operation:
+    kind = Head if DROPS_LOGITS in module.__dict__ and module.training else Linear
+    return kind(input, *internals.weight_and_bias(module))
+
+
+calls.layer(nn.Linear, _of_module, "linear")
 calls.function(functional, "linear", lambda input, weight, bias=None: Linear(input, weight, bias))

@@ -6,6 +6,7 @@ from eaves.nn.fusion.rules.activation import FuseActivation
 from eaves.nn.fusion.rules.aliases import AliasOfInput, AliasOfResult
 from eaves.nn.fusion.rules.bias import CancelBias, DeferBias
 from eaves.nn.fusion.rules.concatenation import ExtendConcatenation
+from eaves.nn.fusion.rules.head import DeferHead, FollowLogits, LossWithoutLogits
 from eaves.nn.fusion.rules.identity import PassOver, PassOverPending
 from eaves.nn.fusion.rules.norm_pair import PairNorms
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
@@ -30,6 +31,9 @@ RULES: tuple[Rule, ...] = (
     FasterPool(),
     MeanWithViewGradient(),
     Gate(),
+    DeferHead(),
+    FollowLogits(),
+    LossWithoutLogits(),
 )
 
 # Each operation lists its own rules, so that a call never searches through the others.

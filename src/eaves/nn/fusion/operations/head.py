@@ -1,0 +1,95 @@
+"""A language model's head under `keep_logits=False`, and the steps that may lie between its logits and the loss."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from eaves.nn.fusion import calls
+from eaves.nn.fusion.graph import Operation, Value
+from eaves.nn.inputs import has_kernels, is_ordinary
+from eaves.runtime.pytorch.tensors import autocast_type
+
+DROPS_LOGITS = "_eaves_drops_logits"
+"""The attribute that `keep_logits=False` gives a language model and its head."""
+
+
+class Step(NamedTuple):
+    """A call of a method of the logits, with a number for `mul` and `div`."""
+
+    method: str
+    number: Any = None
+
+
+class Head(Operation):
+    """A linear layer, and the `steps` on its result. It is deferred, and runs only if some code needs the logits."""
+
+    steps: tuple[Step, ...] = ()
+    has_loss = False
+    """Whether a loss has been computed without the logits, so that the model may leave them out of its output."""
+
+    def __init__(self, x: Any, weight: Any, bias: Any) -> None:
+        self.x, self.weight, self.bias = x, weight, bias
+        self.records, self.half = False, None
+
+    def fits(self, x: Any) -> bool:
+        return has_kernels(x) and is_ordinary(self.weight) and (self.bias is None or is_ordinary(self.bias))
+
+    def isolate(self) -> None:
+        """Code that the window cannot see runs before the product does. It may overwrite x, or change the modes."""
+        self.x = self.x.clone()
+        self.records, self.half = torch.is_grad_enabled(), autocast_type(self.x)
+
+    def has_same_modes(self) -> bool:
+        return self.records == torch.is_grad_enabled() and self.half == autocast_type(self.x)
+
+    def scale_and_softcap(self) -> tuple[float, float | None]:
+        """The steps as `softcap * tanh(scale * logits / softcap)`, or without a tanh as `scale * logits`."""
+        scale, softcap = 1.0, None
+        for method, number in self.steps:
+            if method == "tanh":
+                softcap = 1.0
+            elif number is not None:
+                factor = number if method == "mul" else 1 / number
+                scale, softcap = scale * factor, None if softcap is None else softcap * factor
+        return scale, softcap
+
+    def run(self) -> Any:
+        with torch.set_grad_enabled(self.records), torch.autocast(self.x.device.type, self.half, self.half is not None):
+            logits = functional.linear(self.x, self.weight, self.bias)
+            for step in self.steps:
+                logits = getattr(logits, step.method)(*(() if step.number is None else (step.number,)))
+        return logits
+
+
+class OnLogits(Operation):
+    """A step that only a deferred head takes. On any other tensor it is made as it was written."""
+
+    def __init__(self, x: Any, method: str, other: Any = None) -> None:
+        self.x, self.method, self.other = x, method, other
+
+
+def is_deferred(operand: Any) -> bool:
+    return type(operand) is Value and type(operand.pending) is Head
+
+
+def without_logits(callee: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a call. An output class of `transformers` gets None for logits that the loss did not need."""
+    logits, is_output = kwargs["logits"], isinstance(callee, type) and hasattr(callee, "to_tuple")
+    return {**kwargs, "logits": None} if is_output and is_deferred(logits) and logits.pending.has_loss else kwargs
+
+
+def _describe(method: str) -> calls.Describe:
+    return lambda input: OnLogits(input, method) if is_deferred(input) else None
+
+
+calls.OPERATORS["truediv"] = lambda x, other: OnLogits(x, "div", other)
+for _owner, _name in (
+    (torch, "tanh"),
+    (functional, "tanh"),
+    (Tensor, "tanh"),
+    (Tensor, "float"),
+    (Tensor, "contiguous"),
+):
+    calls.function(_owner, _name, _describe(_name))
