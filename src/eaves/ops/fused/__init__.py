@@ -4,6 +4,7 @@ A norm's `state` is that of `batch_norm.op.State`. Whether a tensor is large eno
 """
 
 import eaves.runtime.pytorch.operator  # noqa: F401 (A compiled model must find `Operation.on_tensors` settled.)
+from eaves.ops.elementwise.op import multiply_add, rotate
 from eaves.ops.fused.affine import add_bias, gate
 from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias
 from eaves.ops.fused.cancelled_bias import track_cancelled_bias, weight_for_cancelled_bias
@@ -26,8 +27,10 @@ __all__ = [
     "gate",
     "group_norm_with_alias",
     "max_window",
+    "multiply_add",
     "plane_means",
     "pool",
+    "rotate",
     "track_cancelled_bias",
     "weight_for_cancelled_bias",
 ]

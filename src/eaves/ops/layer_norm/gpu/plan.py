@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from eaves.ops.common.gpu.sum_terms import sum_terms
 from eaves.ops.common.norm import Phase
 from eaves.ops.layer_norm.gpu.tiling import Tiling, tile
 from eaves.ops.layer_norm.problem import Problem
@@ -18,8 +19,7 @@ from eaves.runtime.gpu.geometry import kernel_beside, with_strides
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
 from eaves.runtime.view import View, ceil_div
 
-FORWARD, MERGE, SUM_TERMS = (kernel_beside(__file__, name) for name in ("forward", "merge", "sum_terms"))
-BACKWARD = kernel_beside(__file__, "backward")
+FORWARD, MERGE, BACKWARD = (kernel_beside(__file__, name) for name in ("forward", "merge", "backward"))
 
 _TENSORS = {FORWARD: ("x", "skip", "out", "s"), BACKWARD: ("s", "dy", "dsum", "dx", "cast_dx")}
 _TYPE_CODES = {float16: "F16", bfloat16: "BF16", float32: "F32", float64: "F64"}
@@ -66,12 +66,12 @@ def backward(plan: Plan, problem: Problem, dweight: View | None, dbias: View | N
             plan.empty(shape, plan.real) for shape in ((parts, 2 * problem.rows), (2 * problem.rows,))
         )
         launch(_without(problem, "dsum", "dx", "cast_dx"), Phase.REDUCE, tiles, partials, None, None)
-        _sum_terms(plan, [partials], [row_sums])
+        sum_terms(plan, [partials], [row_sums])
     stripes = _stripes(plan, tiling, tiles, parts) if gradients else tiles
     terms = [view and plan.empty((stripes, problem.width), plan.real) for view in (dweight, dbias)]
     launch(problem, Phase.BOTH if parts == tiling.cluster else Phase.APPLY, stripes, row_sums, *terms)
     if gradients:
-        _sum_terms(plan, [view for view in terms if view], gradients)
+        sum_terms(plan, [view for view in terms if view], gradients)
 
 
 def _parts(problem: Problem, tiling: Tiling) -> int:
@@ -167,24 +167,4 @@ def _merge(plan: Plan, problem: Problem, partials: View, part_width: int) -> Non
         width=problem.width,
         parts=parts,
         part_width=part_width,
-    )
-
-
-def _sum_terms(plan: Plan, terms: list[View], totals: list[View]) -> None:
-    """One launch adds up the first axis of one or two arrays of terms."""
-    sources, width = terms[0].shape
-    threads = min(_BLOCK, plan.target.max_threads)
-    across = threads if sources <= 8 else min(32, threads) if sources <= 64 else 8
-    blocks_each = ceil_div(width, across)
-    plan.launch(
-        SUM_TERMS,
-        Grid(blocks_each * len(terms), threads, dependent_launch=True),
-        {"ACROSS": across},
-        first_terms=terms[0],
-        second_terms=terms[-1],
-        first=totals[0],
-        second=totals[-1],
-        sources=sources,
-        width=width,
-        blocks_each=blocks_each,
     )

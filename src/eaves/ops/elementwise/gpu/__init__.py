@@ -1,0 +1,1 @@
+"""The element-wise steps on CUDA and OpenCL."""

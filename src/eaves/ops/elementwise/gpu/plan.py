@@ -1,0 +1,105 @@
+"""Launches multiply_add.cl and rotate.cl."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from eaves.ops.common.activations import Activation
+from eaves.ops.common.gpu.sum_terms import sum_terms
+from eaves.runtime.gpu.geometry import WARP, kernel_beside, most_lanes, widest_vector, with_strides
+from eaves.runtime.plan import GpuKernel, Grid, Plan
+from eaves.runtime.view import View, ceil_div
+
+FORWARD, BACKWARD, ROTATE = (
+    kernel_beside(__file__, name) for name in ("multiply_add", "multiply_add_backward", "rotate")
+)
+
+_ARRAYS = {
+    FORWARD: ("x", "bias", "factor", "skip", "y"),
+    BACKWARD: ("dy", "x", "bias", "factor", "dx", "dbias", "dfactor", "dskip"),
+}
+_MAY_BE_SUMS = ("dbias", "dfactor", "dskip")
+_BLOCK = 256
+_NARROW_TILE = 8
+"""So many vectors are one cache line. A tile of this width wastes few threads on a short row."""
+_BATCH = 2
+"""A thread loads this many rows at a time."""
+_ROUNDS_WITH_SUMS = 4
+"""With this many batches for each thread, the blocks' sums are about a hundredth of the memory traffic."""
+
+
+class _Tiles(NamedTuple):
+    """The blocks' shares of `(samples, rows, channels)`: see multiply_add.cl."""
+
+    grid: Grid
+    constants: dict[str, Any]
+    counts: tuple[int, int, int]
+    """The samples, the tiles down the rows of one, and the tiles across a row."""
+
+
+def multiply_add(plan: Plan, views: Mapping[str, View], activation: Activation) -> None:
+    _launch(plan, FORWARD, _tile(plan, views, rounds=1), views, views["x"], activation)
+
+
+def multiply_add_backward(plan: Plan, views: Mapping[str, View], activation: Activation) -> None:
+    """A gradient whose rows have a stride of 0 is a sum over them. Each tile writes its own terms of that sum."""
+    dy = views["dy"]
+    totals = {name: views[name] for name in _MAY_BE_SUMS if name in views and views[name].strides[1] == 0}
+    tiles = _tile(plan, views, _ROUNDS_WITH_SUMS if totals else 1)
+    (samples, parts, _), channels = tiles.counts, dy.shape[-1]
+    terms = {name: plan.empty((parts, samples, channels), plan.real) for name in totals}
+    written = {name: view.permute((1, 0, 2)) for name, view in terms.items()}
+    sums = {f"SUMS_{name.upper()}": name in totals for name in _MAY_BE_SUMS}
+    _launch(plan, BACKWARD, tiles, {**views, **written}, dy, activation, **sums)
+    for name, total in totals.items():
+        shape = (parts, samples * channels) if total.strides[0] else (parts * samples, channels)
+        sum_terms(plan, [terms[name].reshape(shape)], [total])
+
+
+def rotate(plan: Plan, x: View, cos: View, sin: View, y: View, is_backward: bool) -> None:
+    """The last axis of each view holds the channels."""
+    views, half = {"x": x, "cos": cos, "sin": sin, "y": y}, x.shape[-1] // 2
+    vec = widest_vector([view.narrow(-1, half, half) for view in views.values()], most_lanes([x, y]))
+    vec = widest_vector(list(views.values()), vec)
+    work, threads = (*x.shape[:-1], half // vec), min(_BLOCK, plan.target.max_threads)
+    plan.launch(
+        ROTATE,
+        Grid(ceil_div(math.prod(work), threads), threads),
+        {"VEC": vec, "AXES": x.ndim, "IS_BACKWARD": is_backward},
+        **with_strides({"x": x, "cosines": cos, "sines": sin, "y": y}),
+        work=work,
+    )
+
+
+def _tile(plan: Plan, views: Mapping[str, View], rounds: int) -> _Tiles:
+    # A vector of channels comes from the cache, so its type need not narrow the accesses to memory.
+    whole = [view for view in views.values() if view.strides[1] != 0]
+    vec = widest_vector(list(views.values()), most_lanes(whole or views.values()))
+    samples, rows, channels = next(iter(views.values())).shape
+    vectors, threads = channels // vec, min(_BLOCK, plan.target.max_threads)
+    across = min(WARP if vectors % WARP == 0 or vectors > 4 * WARP else _NARROW_TILE, threads)
+    counts = samples, ceil_div(rows, threads // across * _BATCH * rounds), ceil_div(vectors, across)
+    constants = {"VEC": vec, "ACROSS": across, "BATCH": _BATCH, "ROUNDS": rounds}
+    return _Tiles(Grid(math.prod(counts), threads), constants, counts)
+
+
+def _launch(
+    plan: Plan,
+    kernel: GpuKernel,
+    tiles: _Tiles,
+    views: Mapping[str, View],
+    whole: View,
+    activation: Activation,
+    **flags: bool,
+) -> None:
+    arrays = {name: views.get(name) for name in _ARRAYS[kernel]}
+    flags |= {f"HAS_{name.upper()}": view is not None for name, view in arrays.items()}
+    plan.launch(
+        kernel,
+        tiles.grid,
+        {**tiles.constants, **flags, "ACTIVATION": activation.c},
+        **with_strides(arrays),
+        tiles=tiles.counts,
+        shape=whole.shape,
+        slope=activation.slope,
+    )

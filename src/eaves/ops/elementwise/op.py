@@ -1,0 +1,68 @@
+"""The element-wise steps of a transformer. Only `convert` uses them, and only a GPU has kernels for them."""
+
+from typing import Any
+
+from eaves.ops.common.norm import ShapeAndType
+from eaves.ops.elementwise import planner
+from eaves.ops.elementwise.problem import WHOLE, Options, Wanted
+from eaves.runtime.operation import Backward, Operation
+from eaves.runtime.signature import Call
+
+
+def multiply_add(x: Any, bias: Any, factor: Any, skip: Any, options: Options, dtype: Any) -> Any:
+    """`activation(x + bias) * factor + skip`. Each of the three may be None, or have a shape that `takes_operand`."""
+    return MULTIPLY_ADD.on_tensors.call((x, bias, factor, skip), (options, dtype))
+
+
+def rotate(x: Any, cos: Any, sin: Any, dtype: Any) -> Any:
+    """`x * cos + cat((-high, low), -1) * sin`, for the two halves of the last axis of x. The tables get no gradient."""
+    return ROTATE.on_tensors.call((x, cos, sin), (dtype,))
+
+
+def _gradient(call: Call, names: frozenset[str]) -> Backward:
+    def form(name: str) -> ShapeAndType:
+        operand = getattr(call, name)
+        lengths = zip(operand.shape, call.x.shape[call.x.ndim - operand.ndim :], strict=True)
+        return ShapeAndType(tuple([WHOLE if length == of_x else 1 for length, of_x in lengths]), operand.dtype)
+
+    passes_dy = "skip" in names and call.skip.shape == call.x.shape
+    made = names - {"skip"} if passes_dy else names
+    wanted = Wanted(*[form(name) if name in made else None for name in Wanted._fields])
+    # Backward keeps no operand that PyTorch's own steps would not keep.
+    reads: dict[str, str | None] = {} if call.options.activation or wanted.factor else {"x": None, "bias": None}
+    if not (wanted.x or wanted.bias):
+        reads["factor"] = None
+    return Backward(MULTIPLY_ADD_BACKWARD, (call.options, wanted), reads, {"skip": "dy"} if passes_dy else {})
+
+
+MULTIPLY_ADD = Operation(
+    "multiply_add",
+    planner.multiply_add,
+    ("y",),
+    lacks_kernels=lambda call: call.x.is_cpu,
+    decomposition=f"{__package__}.decomposition:multiply_add",
+    gradient=_gradient,
+)
+MULTIPLY_ADD_BACKWARD: Operation = Operation(
+    "multiply_add_backward",
+    planner.multiply_add_backward,
+    ("dx", "dbias", "dfactor", "dskip"),
+    lacks_kernels=lambda call: call.dy.is_cpu,
+    decomposition=f"{__package__}.decomposition:multiply_add_backward",
+)
+ROTATE = Operation(
+    "rotate",
+    planner.rotate,
+    ("y",),
+    constants=("cos", "sin"),
+    lacks_kernels=lambda call: call.x.is_cpu,
+    decomposition=f"{__package__}.decomposition:rotate",
+    gradient=lambda call, _: Backward(ROTATE_BACKWARD, (call.x.dtype,)),
+)
+ROTATE_BACKWARD: Operation = Operation(
+    "rotate_backward",
+    planner.rotate_backward,
+    ("dx",),
+    lacks_kernels=lambda call: call.dy.is_cpu,
+    decomposition=f"{__package__}.decomposition:rotate_backward",
+)
