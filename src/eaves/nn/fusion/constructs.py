@@ -44,8 +44,21 @@ class Constructs(Window):
 
     def read(self, value: Any) -> Any:
         if (self.pending or self.notes) and not isinstance(value, _INERT):
-            self.flush()
+            self._before_reading(value)
         return value
+
+    def _before_reading(self, value: Any) -> None:
+        if not (type(value) is Tensor and self.may_read()):
+            self.flush()
+
+    def metadata(self, owner: Any, name: str) -> Any:
+        """An attribute such as `shape` of a variable. In a transformer, a value need not be computed for that."""
+        if type(owner) is Value and self.in_transformer:
+            if owner.pending is None:
+                return self.attribute(owner.tensor, name)
+            if owner.pending.is_pure and name != "dtype":
+                return self.attribute(owner.pending.x, name)
+        return self.attribute(self.unwrap(owner), name)
 
     def attribute(self, owner: Any, name: str) -> Any:
         if (self.pending or self.notes) and not is_plain_attribute(owner, name):
@@ -109,6 +122,8 @@ class Constructs(Window):
                 if result is not None:
                     return result
         left, right = self.read(self.unwrap(left)), self.read(self.unwrap(right))
+        if name[0] == "i" and self.in_transformer and isinstance(left, Tensor):
+            self.flush()  # The two reads have left pure operations pending.
         return getattr(operator, name)(self.written(left) if name[0] == "i" else left, right)
 
 

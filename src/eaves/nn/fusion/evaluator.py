@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
-from eaves.nn.fusion import callees, calls, context
+from eaves.nn.fusion import callees, calls, context, transformers
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
 from eaves.nn.fusion.constructs import BoundMethod, Constructs, Helper
@@ -24,9 +24,15 @@ from eaves.nn.rewrite.source import NotRewritable
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_READERS = frozenset({"view", "reshape", "transpose", "permute", "unsqueeze", "chunk", "size"})
+"""These methods of a tensor write nothing. The class `Tensor` inherits them, so it holds one only after a patch."""
+
 
 def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     """What an entry does: call a function in rewritten form, under a new evaluator."""
+    is_of_transformer = bool(args) and hasattr(type(args[0]), transformers.NEEDS_LARGE_INPUT)
+    if is_of_transformer and transformers.is_better_left_alone(args[1:], kwargs):
+        return function(*args, **kwargs)
     if is_dynamo_compiling():
         evaluator: Evaluator = CompiledEvaluator()
     elif internals.compiler_callback():
@@ -34,6 +40,7 @@ def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
         return function(*args, **kwargs)
     else:
         evaluator = Evaluator()
+        evaluator.in_transformer = is_of_transformer
     if not evaluator.is_active():
         if not (context.is_under_original_code() and args and head.DROPS_LOGITS in getattr(args[0], "__dict__", ())):
             return function(*args, **kwargs)
@@ -63,6 +70,7 @@ class Evaluator(Constructs):
     _target_of = staticmethod(entries.target_of)
     _rewritten = staticmethod(functions.rewritten_function)
     _redecorated = staticmethod(redecorated)
+    _is_better_left_alone = staticmethod(transformers.is_better_left_alone)
     _ignores_patches = False
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +85,10 @@ class Evaluator(Constructs):
                 self._is_wanted(forward) or self._is_small(callee, forward, args, kwargs)
             )
             if is_entered if self._decisions is None else self._decisions.settle(module_class, is_entered):
+                if hasattr(module_class, transformers.NEEDS_LARGE_INPUT):
+                    if self._is_better_left_alone(args, kwargs):
+                        return self.run(callee, args, kwargs)
+                    self.in_transformer = True
                 return self.enter(forward or module_class.forward, (callee, *args), kwargs)
             layer = self._adapted_layer_of(module_class)
             if layer is None:
@@ -145,6 +157,10 @@ class Evaluator(Constructs):
             result = self._offer_call(known, (), (receiver, *args), kwargs)
             if result is not None:
                 return result
+        if name in _READERS and self.may_read() and name not in vars(Tensor):
+            receiver = self.unwrap(receiver)
+            if type(receiver) is Tensor:
+                return _shared(getattr(receiver, name)(*self.unwrap_all(args), **self.unwrap_all(kwargs)))
         receiver = self.value(receiver)
         method = self.attribute(self.written(receiver) if name[-1] == "_" else receiver, name)
         return self._call_unseen(method, self.unwrap_all(args), self.unwrap_all(kwargs))
@@ -183,6 +199,15 @@ class Evaluator(Constructs):
 
     def _call_unseen(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
         return callee(*args, **kwargs)
+
+
+def _shared(result: Any) -> Any:
+    """A view as a value, so that a rule can give its second consumer an alias."""
+    if type(result) is not Tensor:
+        return result
+    value = Value()
+    value.tensor, value.is_shared = result, True
+    return value
 
 
 class _BuiltLayer:

@@ -25,6 +25,8 @@ class Value:
     """Whether another variable or operation sees it too. Only a step in place can then be fused with its operation."""
     is_exposed = False
     """Whether code that is not rewritten has been given the tensor."""
+    is_hidden = False
+    """Whether it is known that only sums and norms will ever read the tensor. Only replay can know that."""
     alias: Any = None
     """What hands a second consumer another tensor of the same memory. It has `read(tensor)` and `expose()`."""
 
@@ -56,10 +58,16 @@ class Operation:
     """Whether the window holds it back, so that rules can fuse later operations with it."""
     overtakes: ClassVar[bool] = False
     """Whether it should run before pending operations that let it, rather than force them."""
+    is_pure: ClassVar[bool] = False
+    """Whether its result has the shape of x and it changes nothing, so that it may wait while other code reads."""
+    needs_large_input: ClassVar[bool] = False
+    """Whether a block is worth rewriting for it only if the block's input is large: see `transformers.py`."""
     fusions: ClassVar[tuple["Rule", ...]] = ()
     """The rules for which it is the consumer of a pending operation."""
     rules: ClassVar[tuple["Rule", ...]] = ()
     """The rules that take it once its operands are computed."""
+    rules_in_transformers: ClassVar[tuple["Rule", ...]] = ()
+    """Those rules, and the ones that are `for_transformers`."""
 
     def obstacle(self) -> str | None:
         """Why its settings keep `run` from serving it, in words for the user. It must not look at the operands."""
@@ -107,6 +115,8 @@ class Rule:
     """The matched operand needs this many times `sizes.FEWEST_ELEMENTS`. The window makes this cheap test first."""
     depends_on_size: ClassVar[bool] = False
     """Whether it pays only for some tensors. A dry run, which has none, then does not apply it."""
+    for_transformers: ClassVar[bool] = False
+    """Whether it is one of the rules that `transformers.py` describes. Other models' calls are not offered to those."""
     frames: ClassVar[int] = 1
     """How many modules, from the one that makes the call outwards, get rewritten methods for the sake of this rule."""
 

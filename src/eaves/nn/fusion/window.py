@@ -19,7 +19,10 @@ class Window:
     Attributes:
         pending: The values whose operations have not run, oldest first.
         notes: What rules remember from one call to the next. Code that is not seen might make it false, and clears it.
+        in_transformer: Whether the rules `for_transformers` are in force.
     """
+
+    in_transformer = False
 
     def __init__(self) -> None:
         self.pending: list[Value] = []
@@ -48,6 +51,10 @@ class Window:
         if self.notes:
             self.notes = {}
         self._is_active = None
+
+    def may_read(self) -> bool:
+        """Whether a transformer's pending operations may go on waiting while a tensor is read, or a view is made."""
+        return self.in_transformer and all(value.pending.is_pure for value in self.pending)
 
     def force(self, operand: Any) -> None:
         """Run the operation of a pending value, and those before it."""
@@ -102,7 +109,7 @@ class Window:
             if type(operand) is Value and operand.pending is not None:
                 self.force(operand)
         tensor = x.tensor if type(x) is Value else x
-        for rule in operation.rules:
+        for rule in operation.rules_in_transformers if self.in_transformer else operation.rules:
             if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * sizes.FEWEST_ELEMENTS):
                 result = self._try(rule, x, operation)
                 if result is not None:

@@ -25,6 +25,7 @@ Node = TypeVar("Node", bound=ast.AST)
 _RUN_LATER = (ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 """The code of these may run at any time, so it stays as it is."""
 _VIEWS = ("items", "values", "children", "named_children")
+_METADATA = ("shape", "ndim", "dtype", "device")
 _READ_THEIR_ARGUMENT = ("len", "range", "float", "int", "bool")
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
@@ -182,6 +183,8 @@ class _Rewriter(ast.NodeTransformer):
         match node:
             case ast.Name() | ast.Constant():
                 return node
+            case ast.Attribute(ast.Name(variable) as owner, name) if name in _METADATA and variable in self.tracked:
+                return _ask("metadata", node, owner, ast.Constant(name))
             case ast.Attribute(owner, name):
                 is_namespace = self._is_namespace(owner)
                 return node if is_namespace else _ask("attribute", node, self.real(owner), ast.Constant(name))

@@ -135,6 +135,9 @@ class DryEvaluator(DryWindow, Evaluator):
 
     _call_unseen = result_of_unseen
 
+    def _is_better_left_alone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:  # type: ignore[override]
+        return False
+
     def _minds_writes(self) -> bool:
         return True
 

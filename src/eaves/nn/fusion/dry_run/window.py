@@ -56,6 +56,7 @@ class DryWindow(Window):
         operation.reads = tuple
         operation.fusions = tuple(map(_WithoutData, operation.fusions))
         operation.rules = tuple(map(_WithoutData, operation.rules))
+        operation.rules_in_transformers = tuple(map(_WithoutData, operation.rules_in_transformers))
         return super().offer(operation)
 
     def _try(self, rule: Any, operand: Any, operation: Operation) -> Any:

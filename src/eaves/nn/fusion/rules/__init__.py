@@ -40,4 +40,5 @@ RULES: tuple[Rule, ...] = (
 for _consumer in {consumer for rule in RULES for consumer in rule.consumers}:
     _own = [rule for rule in RULES if issubclass(_consumer, rule.consumers)]
     _consumer.fusions = tuple(rule for rule in _own if rule.producer is not None)
-    _consumer.rules = tuple(rule for rule in _own if rule.producer is None)
+    _consumer.rules_in_transformers = tuple(rule for rule in _own if rule.producer is None)
+    _consumer.rules = tuple(rule for rule in _consumer.rules_in_transformers if not rule.for_transformers)

@@ -1,0 +1,76 @@
+"""When the rules for transformers pay: those of layer and RMS norm, and of the element-wise steps round them.
+
+PyTorch runs each such step as one cheap call. So a block that has no other fusion runs its original code unless its
+input is large, and a step that waits for the host, as those of `generate` do, gets no slower.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from eaves.nn import internals
+from eaves.nn.fusion import sizes
+from eaves.nn.fusion.graph import Value
+from eaves.nn.inputs import has_kernels
+from eaves.runtime.pytorch.routing import ORDINARY
+
+NEEDS_LARGE_INPUT = "_eaves_needs_large_input"
+"""The attribute of a derived class whose entries serve only these rules."""
+
+FEWEST_ELEMENTS: dict[str, float] = {"cpu": 1 << 16, "cuda": math.inf}
+"""The size from which an input is large. An infinite one turns the rules off on that device."""
+_ELEMENTS_OF_A_TOKEN = 4096
+"""An input of integers is taken for tokens, each of which becomes a vector of up to this width."""
+
+
+class _Capture(threading.local):
+    is_on = False
+
+
+_CAPTURE = _Capture()
+
+
+@contextmanager
+def at_any_size() -> Iterator[None]:
+    """On this thread the host's time does not count, because the calls are recorded once and then replayed."""
+    was_on, _CAPTURE.is_on = _CAPTURE.is_on, True
+    try:
+        yield
+    finally:
+        _CAPTURE.is_on = was_on
+
+
+def are_on(device_type: str) -> bool:
+    return FEWEST_ELEMENTS.get(device_type, math.inf) < math.inf
+
+
+def takes(x: Any) -> bool:
+    """Whether the rules serve a tensor at all. The compiler fuses these steps by itself."""
+    return not is_dynamo_compiling() and has_kernels(x) and x.numel() > 0 and are_on("cuda" if x.is_cuda else "cpu")
+
+
+def is_large(x: Any) -> bool:
+    return takes(x) and (x.numel() >= FEWEST_ELEMENTS["cuda" if x.is_cuda else "cpu"] or _CAPTURE.is_on)
+
+
+def is_large_on_gpu(x: Any) -> bool:
+    return is_large(x) and x.device.type == sizes.DEVICE_TYPE
+
+
+def is_better_left_alone(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a block should run its original code, judged by the first tensor among its arguments."""
+    if is_dynamo_compiling() or internals.has_function_mode() or internals.is_jit_tracing():
+        return True
+    for argument in (*args, *kwargs.values()):
+        x = argument.tensor if type(argument) is Value else argument
+        if type(x) in ORDINARY:
+            count = x.numel() if x.dtype.is_floating_point else x.numel() * _ELEMENTS_OF_A_TOKEN
+            return count < FEWEST_ELEMENTS["cuda" if x.is_cuda else "cpu"]
+        if x is not argument or isinstance(x, Tensor):  # A pending value may gain, and a subclass cannot.
+            return x is argument
+    return False
