@@ -21,6 +21,7 @@ from eaves.bench.workloads import CHECKS, PACKAGED, SWEEPS, draw_workloads, load
 from eaves.runtime.dtypes import bfloat16
 
 SOFTMAX = {"op": "softmax", "shape": [40, 33]}
+HEAD = {"op": "linear_cross_entropy", "shape": [300, 16], "classes": 200}
 BLOCKED = {"name": "bn-blocked", "op": "batch_norm", "shape": [3, 4, 5, 5, 16], "channel_axis": [1, 4], "relu": True}
 SMALL = [workload | {"dtype": "float32"} for workload in (*json.loads(CHECKS.read_text()), BLOCKED)]
 
@@ -91,6 +92,32 @@ def test_a_tiled_array_reads_back_through_any_slice(device):
 def test_a_reduced_loss_is_checked_on_any_device(device):
     workload = {"op": "cross_entropy", "shape": [9, 1024], "reduction": "mean"}
     assert not measure(workload, device, timed=False).failures
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_head_is_timed_beside_its_products_where_there_are_tensors(device, dtype):
+    peers = ["torch", *(["numpy", "onnxruntime"] if device.backend == "cpu" else ["cudnn"])]
+    result = measure(HEAD | {"dtype": dtype}, device, peers)
+    assert not result.failures
+    if device.has_tensors:
+        timing = result.timings["eaves"]["train"]
+        assert timing.share * timing.seconds == pytest.approx(result.copy_seconds)
+    else:
+        assert "tensors" in result.skipped
+
+
+@pytest.mark.parametrize(("changed", "blamed"), [(0, "dx:"), (1, "dlinear_weight:")])
+def test_a_heads_wrong_gradient_is_caught(changed, blamed, monkeypatch):
+    right = eaves.linear_cross_entropy
+
+    def wrong(*tensors):
+        tensors = [each + 0 for each in tensors]
+        if tensors[changed].requires_grad:
+            tensors[changed].register_hook(lambda gradient: 1.1 * gradient)
+        return right(*tensors)
+
+    monkeypatch.setattr(eaves, "linear_cross_entropy", wrong)
+    assert blamed in measure(HEAD | {"dtype": "bfloat16"}, open_device("cpu"), timed=False).failures["eaves"]
 
 
 def test_a_workload_is_timed_beside_a_copy(device):

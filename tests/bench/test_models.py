@@ -129,7 +129,9 @@ def test_tiny_calls_cover_each_layer_and_phase(tmp_path, monkeypatch):
     saved = json.loads((tmp_path / "calls.json").read_text())
     assert (saved["format"], saved["kind"], saved["backend"]) == (1, "tiny_calls", "cpu")
     timed = {(cost["name"], cost["training"]) for cost in saved["results"]}
-    assert timed >= {(name, training) for name in LAYERS.keys() - {"decode_step"} for training in (0, 1)}
+    assert timed >= {
+        (name, training) for name in LAYERS.keys() - {"decode_step", "linear_cross_entropy"} for training in (0, 1)
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """The sharded losses against the definition on the joined logits."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from backends import Torch, bfloat16, float32, float64, random
 from loss_cases import FORMULAS, targets_for
+from nn.support import language_model
 from ranks import counting_collectives
 
 import eaves
@@ -104,3 +107,31 @@ def test_without_a_group_it_is_the_plain_function():
     assert torch.equal(eaves.distributed.log_prob(x, target, offset=0), eaves.log_prob(x, target))
     with pytest.raises(ValueError, match="offset must be 0 without a process group"):
         eaves.distributed.log_prob(x, target, offset=8)
+
+
+def train_without_logits(rank, group, wrapper):
+    """Returns whether the logits were left out. The head is tied to the embedding."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    original, outcomes = language_model("LlamaForCausalLM", tie_word_embeddings=True).train(), []
+    tokens = torch.randint(101, (2, 2, 2, 9))[rank]
+    for model in (original, eaves.nn.convert(copy.deepcopy(original), keep_logits=False)):
+        if wrapper == "fully_shard":
+            for block in (*model.model.layers, model):
+                fully_shard(block, mesh=DeviceMesh.from_group(group, "cpu"), reshard_after_forward=True)
+        else:
+            model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+        for batch in tokens:
+            output = model(batch, labels=batch, use_cache=False)
+            output.loss.backward()
+        gradients = [each.grad.to_local() if wrapper == "fully_shard" else each.grad for each in model.parameters()]
+        outcomes.append((output.loss, gradients))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
+    return output.logits is None
+
+
+@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "fully_shard"])
+def test_a_language_model_without_logits_on_two_ranks(ranks, wrapper):
+    pytest.importorskip("transformers")
+    assert ranks.run(train_without_logits, wrapper, size=2) == [True, True]

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from nn.support import on_each_device
+from nn.support import language_model, on_each_device
 from torch import nn
 
 import eaves.nn
@@ -74,11 +74,8 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-def tiny(transformers, name="GPT2LMHeadModel"):
-    model_class = getattr(transformers, name)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    config = model_class.config_class(vocab_size=101, bos_token_id=0, eos_token_id=0, **sizes)
-    return model_class(config).eval()
+def tiny(name="GPT2LMHeadModel"):
+    return language_model(name).eval()
 
 
 def tokens_and_labels(rows=2):
@@ -106,7 +103,7 @@ def test_the_causal_loss_is_that_of_transformers(transformers, more, dtype):
 
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM"])
 def test_convert_gives_one_language_model_the_loss(transformers, name):
-    original, batch = tiny(transformers, name), tokens_and_labels()
+    original, batch = tiny(name), tokens_and_labels()
     converted = eaves.nn.convert(copy.deepcopy(original))
     (row,) = [row for row in eaves.nn.summary(converted) if row.name.endswith("loss_function")]
     assert (row.name, row.converted, row.condition) == (":loss_function", True, "when the model is given labels")
@@ -137,9 +134,9 @@ def runs_our_loss(model):
 @pytest.mark.filterwarnings("ignore:eaves.nn.convert found nothing")
 def test_convert_leaves_other_losses_alone(transformers, monkeypatch):
     for name in ("GPT2Model", "LlamaForSequenceClassification"):
-        assert not any("loss_function" in row.name for row in eaves.nn.summary(tiny(transformers, name)))
+        assert not any("loss_function" in row.name for row in eaves.nn.summary(tiny(name)))
 
-    model = eaves.nn.convert(tiny(transformers))
+    model = eaves.nn.convert(tiny())
     assert runs_our_loss(model)
     with monkeypatch.context() as patches:
         patches.setattr("transformers.loss.loss_utils.fixed_cross_entropy", lambda *_, **__: 0)
@@ -150,9 +147,10 @@ def test_convert_leaves_other_losses_alone(transformers, monkeypatch):
     assert eaves.nn.revert(model).loss_function is own
 
 
-def test_the_trainer_with_gradient_accumulation(transformers, tmp_path):
+@pytest.mark.parametrize("keep_logits", [True, False])
+def test_the_trainer_with_gradient_accumulation(transformers, tmp_path, keep_logits):
     pytest.importorskip("accelerate")
-    original, batch = tiny(transformers, "LlamaForCausalLM"), tokens_and_labels(24)
+    original, batch = tiny("LlamaForCausalLM"), tokens_and_labels(24)
     rows = [{name: values[row] for name, values in batch.items()} for row in range(24)]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_train_epochs": 1}
     arguments = transformers.TrainingArguments(
@@ -166,6 +164,58 @@ def test_the_trainer_with_gradient_accumulation(transformers, tmp_path):
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return (torch.tensor(losses), model.state_dict()), bool(launches)
 
-    (found, ran), (expected, _) = train(eaves.nn.convert(copy.deepcopy(original))), train(original)
+    (found, ran), (expected, _) = (
+        train(eaves.nn.convert(copy.deepcopy(original), keep_logits=keep_logits)),
+        train(original),
+    )
     torch.testing.assert_close(found, expected)
     assert ran
+
+
+def masked_model(transformers):
+    return language_model("BertForMaskedLM"), tokens_and_labels()
+
+
+def sequence_to_sequence_model(transformers):
+    config = transformers.T5Config(
+        vocab_size=101, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0
+    )
+    return transformers.T5ForConditionalGeneration(config), tokens_and_labels()
+
+
+def speech_model(transformers):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    settings = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    settings |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(vocab_size=101, d_model=16, num_mel_bins=4, max_source_positions=4, **settings)
+    batch = {"input_features": torch.randn(2, 4, 8), "labels": tokens_and_labels()["labels"]}
+    return transformers.WhisperForConditionalGeneration(config), batch
+
+
+def segmentation_model(transformers):
+    config = transformers.SegformerConfig(
+        num_encoder_blocks=1, depths=[1], hidden_sizes=[8], sr_ratios=[1], decoder_hidden_size=8, num_labels=5
+    )
+    batch = {"pixel_values": torch.randn(2, 3, 16, 16), "labels": torch.randint(5, (2, 16, 16))}
+    batch["labels"][:, :3] = 255
+    return transformers.SegformerForSemanticSegmentation(config), batch
+
+
+@pytest.mark.parametrize("make", [masked_model, sequence_to_sequence_model, speech_model, segmentation_model])
+def test_the_losses_of_other_kinds_of_model_run_on_eaves(transformers, make):
+    original, batch = make(transformers)
+    converted = eaves.nn.convert(copy.deepcopy(original.eval()))
+    rows = [row for row in eaves.nn.summary(converted) if row.name in (":cross_entropy", ":loss_function")]
+    assert [(row.converted, row.condition) for row in rows] == [(True, "when the model is given labels")]
+
+    def train(model):
+        with eaves.explain() as launches:
+            output = model(**batch)
+            gradients = torch.autograd.grad(
+                output.loss, [each for each in model.parameters() if each.requires_grad], allow_unused=True
+            )
+        return (output.loss, output.logits, gradients), sum("target" in launch.arguments for launch in launches)
+
+    (found, launches), (expected, _) = train(converted), train(original)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    assert launches >= 2

@@ -47,7 +47,7 @@ CARDS = {
         _card("RTX5090", 120, units=170, cache_mb=96, sm_shared_kb=100, shared_kb=99, sm_threads=1536, sm_blocks=24),
     )
 }
-WORKLOADS = load_workloads(PACKAGED, is_gpu=True)
+WORKLOADS = [each for each in load_workloads(PACKAGED, is_gpu=True) if not layer_of(each).needs_tensors]
 SWEPT_WORKLOADS = [workload for name in SWEEPS for workload in sweep_workloads(name, is_gpu=True)]
 
 

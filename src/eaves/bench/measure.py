@@ -7,7 +7,8 @@ from functools import cache
 
 import eaves
 from eaves.bench.devices.base import Device
-from eaves.bench.layers import Workload, layer_of
+from eaves.bench.layers import Layer, Workload, layer_of
+from eaves.bench.layers.head import LinearCrossEntropy
 from eaves.bench.peers import PEERS
 from eaves.bench.results import OURS, Result, Timing
 from eaves.bench.trial import Contender, Trial
@@ -24,6 +25,8 @@ def measure(
     layer, result = layer_of(workload), Result(workload)
     # Every pass is a tensor, and one more leaves room for scratch space.
     result.skipped = device.refusal(layer.dtype, layer.copy_size, max(layer.passes.values()) + 1)
+    if layer.needs_tensors and not device.has_tensors:
+        result.skipped = "it runs only on PyTorch's tensors"
     if result.skipped:
         return result
 
@@ -37,8 +40,8 @@ def measure(
 
     with _noting_failure(result, OURS):
         if timed:
-            result.copy_seconds = min(device.time(copy).seconds for copy in device.copies(layer.copy_size))
-        trial = Trial(layer, device)
+            result.copy_seconds = min(device.time(floor).seconds for floor in layer.floors(device))
+        trial = _trial_of(layer, device)
     if result.failures:
         return result
 
@@ -57,6 +60,14 @@ def measure(
                 if check:
                     trial.check_peer(contender)
     return result
+
+
+def _trial_of(layer: Layer, device: Device) -> Trial:
+    if not isinstance(layer, LinearCrossEntropy):
+        return Trial(layer, device)
+    from eaves.bench.head_trial import HeadTrial
+
+    return HeadTrial(layer, device)
 
 
 @contextmanager

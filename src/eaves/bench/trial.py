@@ -65,11 +65,11 @@ class Trial:
             found = {name: self._sample(name, results[name]) for name in names}
             self._expected = self._sampled_layer.train(self._sampled_inputs, self.layer.reference, found["y"])
             if not np.array_equal(y, found["y"]):
-                _assert_close("y outside training", y, self._expected["y"])
+                assert_named_close("y outside training", y, self._expected["y"])
         else:
             found = {"y": y}
         for name, values in found.items():
-            _assert_close(name, values, self._expected[name])
+            assert_named_close(name, values, self._expected[name])
 
     def check_peer(self, contender: Contender) -> None:
         """Raise `AssertionError` if `y` or `dx` is far off."""
@@ -110,7 +110,7 @@ def _random_block(seed: int, dtype: str) -> NDArray[Any]:
     return np.random.default_rng(seed).standard_normal(BLOCK_LENGTH).astype(dtype)
 
 
-def _assert_close(name: str, found: NDArray[Any], expected: Expected) -> None:
+def assert_named_close(name: str, found: NDArray[Any], expected: Expected) -> None:
     try:
         assert_close(found, expected)
     except AssertionError as error:

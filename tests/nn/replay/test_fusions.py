@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 import torch
-from nn.support import as_large_on
-from replaying import Net, block, compare, status, train
+from nn.support import as_large_on, language_model
+from replaying import Net, block, compare, gradients, status, train
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -113,6 +113,21 @@ def test_a_language_models_loss_makes_no_wide_copy_of_the_logits(device, operato
     assert status(model).replayed
     assert [name for name in operators_of_programs if "eaves" not in name] == []
     assert operators_of_programs
+
+
+def test_a_language_model_that_drops_its_logits_is_replayed_without_them(device):
+    original = language_model("Gemma2ForCausalLM", final_logit_softcapping=0.1, head_dim=8).to(device).train()
+    model = convert(copy.deepcopy(original), graph=True, keep_logits=False)
+    for scale in range(1, 6):
+        tokens = torch.randint(101, (2, 9), device=device)
+        found, expected = outputs = [each(tokens, labels=tokens, use_cache=False) for each in (model, original)]
+        for output in outputs:
+            (scale * output.loss).backward()
+        assert found.logits is None
+        torch.testing.assert_close(
+            (found.loss, gradients(model)), (expected.loss, gradients(original)), rtol=1e-4, atol=1e-5
+        )
+    assert status(model).replayed
 
 
 def test_modules_of_eaves_are_replayed(device):

@@ -10,6 +10,7 @@ from eaves.bench.layers.batch_norm import BatchNorm
 from eaves.bench.layers.conv1d import CausalConv1d, DecodeStep, Depthwise
 from eaves.bench.layers.depthwise_conv import DepthwiseConv
 from eaves.bench.layers.group_norm import GroupNorm
+from eaves.bench.layers.head import LinearCrossEntropy
 from eaves.bench.layers.layer_norm import LayerNorm
 from eaves.bench.layers.loss import CrossEntropy, LogProb
 from eaves.bench.layers.lrn import Lrn
@@ -33,6 +34,7 @@ LAYERS: dict[str, type[Layer]] = {
         CausalConv1d,
         DecodeStep,
         DepthwiseConv,
+        LinearCrossEntropy,
     )
 }
 

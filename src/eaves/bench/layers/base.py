@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import eaves
-from eaves.bench.devices.base import Array
+from eaves.bench.devices.base import Array, Call, Device
 from eaves.ops.common import activations
 from eaves.runtime.dtypes import BY_NAME
 
@@ -41,6 +41,8 @@ class Layer(ABC):
     reference: ClassVar[Any]
     """The module that holds its float64 definitions."""
     sweeps: ClassVar[dict[str, Sweep]] = {}
+    needs_tensors: ClassVar[bool] = False
+    """Whether it runs only on PyTorch's tensors."""
 
     shape: Sequence[int] = ()
     dtype: str = "float32"
@@ -103,6 +105,10 @@ class Layer(ABC):
     @abstractmethod
     def independent_axes(self) -> list[int]:
         """A slice along these can be checked without the rest."""
+
+    def floors(self, device: Device) -> list[Call]:
+        """Ways to do the least work that two passes need. The fastest counts."""
+        return device.copies(self.copy_size)
 
     def parameters(self, random: np.random.Generator) -> dict[str, NDArray[Any]]:
         """The inputs that are not shaped like x. A layer whose result is not shaped like x lists `dy` here."""
