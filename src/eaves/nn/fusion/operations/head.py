@@ -26,12 +26,14 @@ class Head(Operation):
     """A linear layer, and the `steps` on its result. It is deferred, and runs only if some code needs the logits."""
 
     steps: tuple[Step, ...] = ()
+    records: bool = False
+    half: torch.dtype | None = None
+    """Whether autograd was recording when the layer was called, and the type of any autocast then."""
     has_loss = False
     """Whether a loss has been computed without the logits, so that the model may leave them out of its output."""
 
     def __init__(self, x: Any, weight: Any, bias: Any) -> None:
         self.x, self.weight, self.bias = x, weight, bias
-        self.records, self.half = False, None
 
     def fits(self, x: Any) -> bool:
         return has_kernels(x) and is_ordinary(self.weight) and (self.bias is None or is_ordinary(self.bias))
