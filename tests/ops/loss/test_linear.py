@@ -236,7 +236,7 @@ def test_the_compiler_needs_one_graph_for_any_count_of_rows(head, options):
     compiled = torch.compile(lambda *each: fused(*each, **options), backend="aot_eager", fullgraph=True, dynamic=True)
     for rows, stance in ((3, "default"), (11, "fail_on_recompile")):
         x, target = torch.randn(rows, FEATURES).to(head[0]).requires_grad_(), torch.arange(rows).to(head[3])
-        tensors = x, *head[1:3], target
+        tensors = x, head[1], head[2] if "return_entropy" in options else None, target
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(step(compiled, *tensors), step(fused, *tensors, **options))
 

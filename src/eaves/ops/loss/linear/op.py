@@ -7,9 +7,9 @@ dy. Any other loss makes the logits again in backward.
 from typing import Any
 
 from eaves.ops.loss import op
-from eaves.ops.loss.linear.problem import NO_GRADIENTS, Gradients, Settings, Tensors, Wanted, check_tensors
+from eaves.ops.loss.linear.problem import Gradients, Settings, Tensors, Wanted, check_tensors
 from eaves.ops.loss.problem import Options
-from eaves.runtime.any_array import autocast_type, is_recording
+from eaves.runtime.any_array import autocast_type
 from eaves.runtime.arrays import is_tensor
 from eaves.runtime.operation import Backward, Operation, composed
 from eaves.runtime.signature import Call
@@ -106,8 +106,8 @@ def _call(given: Tensors, options: Options, returns_argmax: bool) -> tuple[Any, 
     check_tensors(tensors, options, half is not None)
     settings = Settings(options, half or x.dtype, returns_argmax)
     # In float16, gradients that are made before a loss scaler's dy arrives would underflow.
-    is_early = options.reduction != "none" and settings.logits_type != torch.float16
-    early = Wanted(*[is_recording((each,)) for each in (x, linear_weight, bias)]) if is_early else NO_GRADIENTS
+    is_early = options.reduction != "none" and settings.logits_type != torch.float16 and torch.is_grad_enabled()
+    early = Wanted(*[is_early and each is not None and each.requires_grad for each in (x, linear_weight, bias)])
     return _FORWARD.call(tuple(tensors), (settings, early, False))[:3]
 
 

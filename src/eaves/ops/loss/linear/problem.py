@@ -31,9 +31,6 @@ class Wanted(NamedTuple):
     linear_bias: bool
 
 
-NO_GRADIENTS = Wanted(False, False, False)
-
-
 class Settings(NamedTuple):
     loss: Options
     logits_type: DType
