@@ -14,6 +14,7 @@ VARIABLES = "abcd"
 NORMS = [
     *["self.bn({})", "self.bn2({})", "self.bn3({})"] * 2,
     *["self.gn({})", "self.instance({})", "F.group_norm({}, 2, self.gn.weight)"],
+    *["self.ln({})", "F.rms_norm({}, (4,), self.ln.weight)"],
     "F.batch_norm({}, self.bn.running_mean, self.bn.running_var, self.bn2.weight, None, self.training)",
 ]
 ACTIVATIONS = [
@@ -23,15 +24,9 @@ ACTIVATIONS = [
 OTHERS = [
     *["self.conv({})", "self.side({})"] * 2,
     *["self.identity({})", "self.dropout({})", "self.pool({})", "({}).sin()", "({} * 0.5)", "F.softmax({}, 1)"],
-    *[
-        "self.gate({})",
-        "self.stack({})",
-        "self.depthwise({})",
-        "(0 + {})",
-        "({})[:]",
-        "({}).detach()",
-        "self.dense({})",
-    ],
+    *["self.gate({})", "self.stack({})", "self.depthwise({})", "self.dense({})", "self.linear({})"],
+    *["(self.ln.weight * {})", "({}).transpose(1, 3).transpose(3, 1)", "({}).mul(self.ln.bias)"],
+    *["(0 + {})", "({})[:]", "({}).detach()"],
 ]
 BINARY = ["({} + {})"] * 4 + ["torch.add({}, {})", "({} * {})", "({}).add_({})", "({} if self.training else {})"]
 CHILDREN = ["self.child({})", "self.helper({})", "self.saving(self.child, {})", "self.saving(self.helper, {})"]
@@ -45,6 +40,8 @@ STATEMENTS = [
     "{v} = self.bn3({e})\n{w} = self.bn2(self.conv({v}))\n{w} += {v}",
     "{v} = self.relu_in_place(self.bn(self.side({e})) + self.bn2(self.side({w})))\n{w} = self.conv({v})",
     "{v} = self.pool(self.relu(self.bn2({e})))",
+    "{v} = {w} + self.linear(F.silu(self.linear(self.ln({w}))) * self.linear({e})) * self.ln.bias",
+    "{v} = self.ln({e} + {w})\nseen.append({v}.shape[1] * {w}[:1])\n{w} = F.gelu(self.linear({v}))",
     "if {w}.sum() > 0:\n{block}\nelse:\n{other}",
     "if self.training:\n{block}",
     "for _ in range(2):\n{block}",
@@ -100,6 +97,7 @@ class Generated(nn.Module):
         self.conv, self.side = nn.Conv2d(WIDTH, WIDTH, 1), nn.Conv2d(WIDTH, WIDTH, 1, bias=False)
         self.bn, self.bn2, self.bn3 = (nn.BatchNorm2d(WIDTH, momentum=each) for each in (0.1, 0.7, None))
         self.gn, self.instance = nn.GroupNorm(2, WIDTH), nn.InstanceNorm2d(WIDTH, affine=True)
+        self.ln, self.linear = nn.LayerNorm(4), nn.Linear(4, 4)
         self.relu, self.relu_in_place, self.silu = nn.ReLU(), nn.ReLU(inplace=True), nn.SiLU()
         self.identity, self.dropout, self.pool = nn.Identity(), nn.Dropout(0.2), nn.MaxPool2d(3, 1, 1)
         self.stack = nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH))

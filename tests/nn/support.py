@@ -1,7 +1,7 @@
 """Small networks, and the comparison of a converted one with its original."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import eaves.nn
-from eaves.nn.fusion import sizes
+from eaves.nn.fusion import sizes, transformers
 
 needs_gpu = pytest.mark.cuda
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -96,9 +96,14 @@ def norm_calls(launches):
     return calls
 
 
+@contextmanager
 def as_large_on(device):
     """Every tensor on this device takes the paths of a large one on a GPU. A CPU then runs their decompositions."""
-    return mock.patch.multiple(sizes, DEVICE_TYPE=device, FEWEST_ELEMENTS=1) if device else nullcontext()
+    with (
+        mock.patch.multiple(sizes, DEVICE_TYPE=device, FEWEST_ELEMENTS=1) if device else nullcontext(),
+        mock.patch.dict(transformers.FEWEST_ELEMENTS, {device: 1} if device else {}),
+    ):
+        yield
 
 
 def train_once(model, *inputs, **options):

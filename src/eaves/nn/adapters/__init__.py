@@ -4,7 +4,7 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
-from eaves.nn.adapters import timm, torchvision, transformers
+from eaves.nn.adapters import timm, torchvision, transformers, written_norms
 from eaves.nn.adapters.library import LibraryLayer
 from eaves.nn.adapters.recipes import Unknown
 from eaves.nn.fusion import calls
@@ -21,7 +21,7 @@ def layer_of(module_class: Any) -> Call | None:
     """The call that a library's layer makes, if Eaves knows its class and its present `forward`."""
     forward = forward_of(module_class)
     found = _recognize(module_class, forward) if str(getattr(forward, "__module__", "")).startswith(_PACKAGES) else None
-    return found if type(found) is Call else None
+    return found if type(found) is Call else written_norms.call_of(module_class)
 
 
 def obstacle(module_class: Any) -> str | None:
@@ -55,4 +55,5 @@ def _recognize(module_class: type, forward: Any) -> Call | str | None:
 
 
 calls.KINDS.append(lambda module: (layer := _library_layer(type(module))) is not None and layer.is_listed)
+calls.KINDS.append(lambda module: written_norms.is_written_norm(type(module)))
 calls.KERNEL_NAMES.update(transformers.KERNEL_NAMES)

@@ -5,6 +5,7 @@ small example. So it steps aside when a library changes.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -83,7 +84,7 @@ class FrozenBatchNorm(WithEpilogue):
 def _norm_call(module_class: Any, describe: Describe, known_names: set[str], example: Example, code: Originals) -> Call:
     """`code` is that of PyTorch which the class's `forward` calls."""
     written = next(base for base in module_class.__mro__ if "forward" in vars(base))
-    names = _checked_names(written, known_names)
+    names = checked_names(written, known_names)
     children = tuple(name for name in _CHILDREN if name in names)
     # A synchronized norm would start a collective in training.
     for training in (False,) if issubclass(written, nn.SyncBatchNorm) else (False, True):
@@ -91,7 +92,7 @@ def _norm_call(module_class: Any, describe: Describe, known_names: set[str], exa
     return Call(describe, Originals((module_class, "forward"), of_pytorch=False) + code, children=children)
 
 
-def _checked_names(module_class: Any, known: set[str]) -> set[str]:
+def checked_names(module_class: Any, known: set[str]) -> set[str]:
     code = getattr(module_class.forward, "__code__", None)
     names = {*names_in(code)} if code else set()
     if code is None or code.co_argcount != 2 or code.co_kwonlyargcount or not names <= known:
@@ -99,12 +100,18 @@ def _checked_names(module_class: Any, known: set[str]) -> set[str]:
     return names
 
 
-def _bare(module_class: type[nn.Module], **attributes: Any) -> Any:
+def bare(module_class: type[nn.Module], **attributes: Any) -> Any:
     """An instance that was never constructed, for trying its `forward` alone."""
     module = object.__new__(module_class)
     nn.Module.__init__(module)
     vars(module).update(attributes)
     return module
+
+
+def on_own_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that tries examples. A new thread has none of the caller's modes, autocast or hooks."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 def _check_example(
@@ -122,7 +129,7 @@ def _check_example(
         "process_group": None,
     }
     settings |= {"num_groups": 1, "_fast_norm": False, "fast_norm": False}
-    example = _bare(module_class, **state, **settings, **_CHILDREN, eps=eps, training=training)
+    example = bare(module_class, **state, **settings, **_CHILDREN, eps=eps, training=training)
     expected = expect(x, expected_state, training, eps)
     for name in children:
         expected = _CHILDREN[name](expected)
@@ -180,7 +187,7 @@ def stochastic_depth(module_class: Any) -> Call:
     code = getattr(forward, "__code__", None)
     rate = "drop_prob" if code is not None and "drop_prob" in code.co_names else "p"
     for training, probability in ((True, 0.0), (False, 0.5)):
-        example = _bare(module_class, **{rate: probability}, training=training, mode="row", scale_by_keep=True)
+        example = bare(module_class, **{rate: probability}, training=training, mode="row", scale_by_keep=True)
         try:
             returns_input = code is not None and code.co_argcount == 2 and forward(example, x) is x
         except Exception:  # Code that has changed may fail in any way.

@@ -12,7 +12,7 @@ from torch import nn
 
 from eaves.compat import causal_lm_loss, losses
 from eaves.nn import originals
-from eaves.nn.adapters import recipes, short_convolutions
+from eaves.nn.adapters import recipes, short_convolutions, transformer_steps
 from eaves.nn.adapters.library import FindCall, LibraryLayer
 from eaves.nn.adapters.short_convolutions import is_of_transformers
 from eaves.nn.fusion.calls import Call
@@ -90,6 +90,9 @@ LAYERS = (
     LibraryLayer(rf"{_MODELS}FrozenBatchNorm2d", recipes.frozen),
     LibraryLayer(rf"{_MODELS}GroupNormActivation", recipes.group_norm_with_activation),
     LibraryLayer(rf"{_MODELS}DropPath", recipes.stochastic_depth, is_listed=False),
+    LibraryLayer(r"transformers\.activations\.SiLUActivation", transformer_steps.silu, is_listed=False),
+    LibraryLayer(r"transformers\.activations\.GELU(Activation|Tanh)", transformer_steps.gelu, is_listed=False),
 )
 FUNCTIONS: dict[str, FindCall] = {"ForCausalLMLoss": _causal_loss, **short_convolutions.FUNCTIONS}
 KERNEL_NAMES = ("loss_function", *FUNCTIONS)
+FUNCTIONS["apply_rotary_pos_emb"] = transformer_steps.rotary_embedding

@@ -13,6 +13,7 @@ from eaves.nn.fusion.dry_run.findings import Site
 from eaves.nn.fusion.dry_run.prediction import predict
 from eaves.nn.fusion.evaluator import start
 from eaves.nn.fusion.helpers import Helpers
+from eaves.nn.fusion.transformers import NEEDS_LARGE_INPUT
 from eaves.nn.rewrite import classes, entries, functions
 from eaves.nn.rewrite.class_tests import ClassTest, class_tests
 from eaves.nn.rewrite.methods import forward_of, own_methods, reachable_methods
@@ -22,6 +23,7 @@ from eaves.nn.rewrite.source import NotRewritable
 def fuse(model: nn.Module) -> None:
     """Give entries to each block that needs them, in training or in inference. No block may have any yet."""
     needed: dict[nn.Module, set[str]] = {}
+    at_any_size: set[nn.Module] = set()
     callers: dict[nn.Module, nn.Module] = {}
     reached: set[Site] = set()
     for training in (True, False):
@@ -29,8 +31,10 @@ def fuse(model: nn.Module) -> None:
             findings = predict(model, as_if_converted=True)
         for module, methods in findings.needed.items():
             needed.setdefault(module, set()).update(methods)
-        for frame in findings.writers if findings.keeps_inputs else ():
+        at_any_size |= findings.needed_at_any_size
+        for frame in findings.writers if findings.keeps_inputs or findings.keeps_large_inputs else ():
             needed.setdefault(frame.module, set()).update(filter(None, [frame.method]))
+            at_any_size.update([frame.module] if findings.keeps_inputs else [])
         callers, reached = findings.callers | callers, reached | findings.outcomes.keys()
     # A real call may find a layer where the dry run lost its way, and a lazy layer will soon be an ordinary one.
     for name, module in model.named_modules():
@@ -38,20 +42,25 @@ def fuse(model: nn.Module) -> None:
         is_missed = is_missed and callees.is_layer(module) and callees.SKIPPED not in vars(module)
         if is_missed and (caller := caller_of(model, name)) is not None:
             needed.setdefault(caller, set())
+            at_any_size.update([] if callees.is_layer_norm(module) else [caller])
 
-    keeping, helpers, waiting = must_keep_class(model), Helpers(), list(needed)
-    for module in waiting:
+    keeping, helpers = must_keep_class(model), Helpers()
+    for module in list(needed):
+        is_at_any_size = module in at_any_size
+        while module in keeping and not isinstance(module, fx.GraphModule) and module in callers:
+            module = callers[module]  # Its caller can enter it.
+            if module in needed and (module in at_any_size or not is_at_any_size):
+                break
+            needed.setdefault(module, set())
+            at_any_size.update([module] if is_at_any_size else [])
+    for module in needed:
         if isinstance(module, fx.GraphModule):
             _fuse_graph(module)
             continue
         written = classes.written_class(type(module))
         names = _want_methods(written, needed[module], helpers)
-        if module not in keeping:
-            if names:
-                classes.replace_base(module, written, _derive(written, names))
-        elif (caller := callers.get(module)) is not None and caller not in needed:  # Its caller can enter it.
-            needed[caller] = set()
-            waiting.append(caller)
+        if names and module not in keeping:
+            classes.replace_base(module, written, _derive(written, names, module not in at_any_size))
 
 
 def unfuse(module: nn.Module) -> None:
@@ -125,8 +134,9 @@ def _want_methods(written: type, found: Collection[str], helpers: Helpers) -> tu
     return tuple(sorted(names))
 
 
-def _derive(written: type, names: tuple[str, ...]) -> type:
-    return classes.derive(written, names, start, {"__reduce_ex__": _reduce})
+def _derive(written: type, names: tuple[str, ...], needs_large_input: bool) -> type:
+    mark = {NEEDS_LARGE_INPUT: True} if needs_large_input else {}
+    return classes.derive(written, names, start, {"__reduce_ex__": _reduce, **mark})
 
 
 @contextmanager
@@ -149,14 +159,15 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     module_class = type(module)
     if not classes.is_derived(module_class):  # Another tool has subclassed ours, and has its own way.
         return object.__reduce_ex__(module, protocol)
-    return _new_block, (module_class.__bases__[-1], classes.entry_names(module_class)), module.__getstate__()
+    arguments = module_class.__bases__[-1], classes.entry_names(module_class), hasattr(module_class, NEEDS_LARGE_INPUT)
+    return _new_block, arguments, module.__getstate__()
 
 
-def _new_block(written: type, names: Collection[str]) -> nn.Module:
+def _new_block(written: type, names: Collection[str], needs_large_input: bool = False) -> nn.Module:
     """An empty block, for pickle to fill. Stored pickles call this as `eaves.nn._new_block`."""
     try:
         names = _want_methods(written, names, Helpers())
-        return object.__new__(_derive(written, names) if names else written)
+        return object.__new__(_derive(written, names, needs_large_input) if names else written)
     except NotRewritable:  # The class may have changed since the block was stored.
         return object.__new__(written)
 

@@ -8,21 +8,27 @@ from typing import Any
 from torch import nn
 
 from eaves.nn import adapters
+from eaves.nn.adapters import written_norms
 from eaves.nn.fusion import calls, rules  # noqa: F401  Importing the rules fills the tables of calls.
 from eaves.nn.fusion.calls import Call
 from eaves.nn.rewrite import entries, functions, wrappers
+from eaves.nn.rewrite.methods import REWRITTEN_OF_PYTORCH
 
 SKIPPED = "_eaves_skipped"
 """The attribute of a module that must always be called as it is."""
 
 LIBRARIES = sys.stdlib_module_names | {"torch", "eaves", "numpy"}
 """The packages whose functions are never rewritten."""
-_SEQUENTIAL_FORWARD = nn.Sequential.forward
 
 
 def is_layer(module: nn.Module) -> bool:
     """Whether a module is of a kind that Eaves has, be it convertible or not."""
     return any(is_of_kind(module) for is_of_kind in calls.KINDS)
+
+
+def is_layer_norm(module: nn.Module) -> bool:
+    """Whether a module is a layer or RMS norm, be it PyTorch's or written out."""
+    return isinstance(module, (nn.LayerNorm, nn.RMSNorm)) or written_norms.is_written_norm(type(module))
 
 
 def layer_of(module_class: type) -> Call | None:
@@ -65,12 +71,12 @@ def is_wanted(function: Any) -> bool:
 
 
 def is_python_code(function: Any) -> bool:
-    """Whether a function is a model's own. Of PyTorch's, only the `forward` of `Sequential` calls other layers."""
+    """Whether a function is a model's own, or one of the few of PyTorch's that are rewritten too."""
     inner = wrappers.innermost(function)
     if type(inner) is not FunctionType:
         return False
     home = str(inner.__globals__.get("__name__"))
-    return inner is _SEQUENTIAL_FORWARD or home.partition(".")[0] not in LIBRARIES or home.startswith("eaves.bench.")
+    return inner in REWRITTEN_OF_PYTORCH or home.partition(".")[0] not in LIBRARIES or home.startswith("eaves.bench.")
 
 
 def may_rewrite(function: Any) -> bool:

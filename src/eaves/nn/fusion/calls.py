@@ -69,6 +69,11 @@ def function(owner: Any, name: str, describe: Describe, operands: int = 1) -> No
         FUNCTIONS.setdefault(name, []).append(Call(describe, code, operands, function=getattr(owner, name)))
 
 
+def own_function(function: Callable[..., Any], describe: Describe) -> None:
+    """Register a function of Eaves that replay puts into a traced graph."""
+    FUNCTIONS.setdefault(function.__name__, []).append(Call(describe, Originals(), function=function))
+
+
 def kind(name: str, *classes: type) -> None:
     """Say that Eaves has kernels for the function of this name, and for these modules and their subclasses."""
     KINDS.append(lambda module: isinstance(module, classes))

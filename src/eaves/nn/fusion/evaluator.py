@@ -157,9 +157,9 @@ class Evaluator(Constructs):
             result = self._offer_call(known, (), (receiver, *args), kwargs)
             if result is not None:
                 return result
-        if name in _READERS and self.may_read() and name not in vars(Tensor):
+        if self.in_transformer and name in _READERS and name not in vars(Tensor):
             receiver = self.unwrap(receiver)
-            if type(receiver) is Tensor:
+            if type(receiver) is Tensor and self.may_read():
                 return _shared(getattr(receiver, name)(*self.unwrap_all(args), **self.unwrap_all(kwargs)))
         receiver = self.value(receiver)
         method = self.attribute(self.written(receiver) if name[-1] == "_" else receiver, name)

@@ -107,7 +107,7 @@ class Rule:
     a producer sees every such call, once its operands are computed. The two conditions have no side effects.
     """
 
-    producer: ClassVar[type[Operation] | None] = None
+    producer: ClassVar[type[Operation] | tuple[type[Operation], ...] | None] = None
     earlier_producer: ClassVar[type[Operation] | None] = None
     """The kind of an earlier operation, also pending, that must make the consumer's second operand."""
     consumers: ClassVar[tuple[type[Operation], ...]] = ()

@@ -24,8 +24,8 @@ NEEDS_LARGE_INPUT = "_eaves_needs_large_input"
 
 FEWEST_ELEMENTS: dict[str, float] = {"cpu": 1 << 16, "cuda": math.inf}
 """The size from which an input is large. An infinite one turns the rules off on that device."""
-_ELEMENTS_OF_A_TOKEN = 4096
-"""An input of integers is taken for tokens, each of which becomes a vector of up to this width."""
+_ELEMENTS_OF_A_TOKEN = 1024
+"""An input of integers is taken for tokens, each of which becomes a vector of about this width."""
 
 
 class _Capture(threading.local):

@@ -11,7 +11,10 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from eaves.nn.fusion import transformers
 from eaves.nn.fusion.evaluator import Evaluator
+from eaves.nn.fusion.graph import Value
+from eaves.nn.replay import written_steps
 from eaves.nn.replay.program import CHECKPOINT, Program
 
 
@@ -30,12 +33,15 @@ class _Interpreter:
     def run(self, inputs: Sequence[Tensor]) -> Any:
         graph = self._module.graph
         self._values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                self._values[node] = self._step(node)
-                if not node.users:
-                    del self._values[node]
-        self._evaluator.flush()
+        with transformers.at_any_size():
+            for node in graph.nodes:
+                if node.op not in ("placeholder", "output"):
+                    self._values[node] = self._step(node)
+                    if node.target is operator.add and type(self._values[node]) is Value:
+                        self._values[node].is_hidden = written_steps.is_hidden(node)
+                    if not node.users:
+                        del self._values[node]
+            self._evaluator.flush()
         return self._real(graph.output_node().args[0])
 
     def _step(self, node: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import fx
 from torch.nn import functional
 
 from eaves.nn.inputs import HALVES
-from eaves.nn.replay import internals
+from eaves.nn.replay import internals, written_steps
 from eaves.ops.loss.op import cross_entropy
 
 
@@ -18,6 +18,7 @@ def simplify(graph: fx.Graph) -> None:
     _count_batches_at_once(graph)
     for node in graph.find_nodes(op="call_function", target=functional.cross_entropy):
         _read_logits_as_they_are(node)
+    written_steps.gather(graph)
 
 
 def _count_batches_at_once(graph: fx.Graph) -> None:

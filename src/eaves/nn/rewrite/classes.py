@@ -18,6 +18,7 @@ from eaves.nn.rewrite.source import NotRewritable
 
 _METHODS = "_eaves_methods"
 """The attribute in which a derived class holds the original of each method that it has an entry for."""
+_MEMBERS = "_eaves_members"
 _APPEARANCE = ("__module__", "__doc__", "__annotations__", "__firstlineno__")
 
 
@@ -32,7 +33,8 @@ def derive(original: type, names: Collection[str], start: Start, members: dict[s
     # serves as the cache, because it is weak: nothing of a deleted model is kept.
     subclasses: list[type] = type.__subclasses__(original)
     for subclass in subclasses:
-        if vars(subclass).get(_METHODS) == methods:
+        own = vars(subclass)
+        if own.get(_METHODS) == methods and own.get(_MEMBERS) == members:
             return subclass
     check_derivable(original)
     namespace = {name: vars(original)[name] for name in _APPEARANCE if name in vars(original)}
@@ -40,7 +42,7 @@ def derive(original: type, names: Collection[str], start: Start, members: dict[s
         namespace[name] = method_entry(original, name, start)
         if wrappers.is_made_for_each_subclass(method):
             namespace[name] = wrappers.as_new_outermost(wrappers.copy_calling(method, namespace[name]), method)
-    return _new_class(original, (original,), {**namespace, **members, _METHODS: methods})
+    return _new_class(original, (original,), {**namespace, **members, _METHODS: methods, _MEMBERS: members})
 
 
 def check_derivable(original: type) -> None:

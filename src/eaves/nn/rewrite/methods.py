@@ -10,6 +10,9 @@ from torch import nn
 from eaves.nn.rewrite import wrappers
 from eaves.nn.rewrite.source import names_in
 
+REWRITTEN_OF_PYTORCH = (nn.Sequential.forward, nn.LayerNorm.forward)
+"""The first calls other layers. A subclass of the second calls it between two permutations, as ConvNeXt's does."""
+
 
 class Method(NamedTuple):
     owner: type
@@ -28,7 +31,7 @@ def reachable_methods(module_class: type, starts: Iterable[str] = ("forward",)) 
         function = wrappers.innermost(outer) if isinstance(outer, FunctionType) else None
         if not isinstance(function, FunctionType) or function in seen:
             continue
-        if is_of_pytorch(function) and function is not nn.Sequential.forward:
+        if is_of_pytorch(function) and function not in REWRITTEN_OF_PYTORCH:
             continue
         seen.add(function)
         yield Method(owner, name, function)

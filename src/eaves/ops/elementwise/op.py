@@ -1,10 +1,12 @@
 """The element-wise steps of a transformer. Only `convert` uses them, and only a GPU has kernels for them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from eaves.ops.common.norm import ShapeAndType
 from eaves.ops.elementwise import planner
 from eaves.ops.elementwise.problem import WHOLE, Options, Wanted
+from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.operation import Backward, Operation
 from eaves.runtime.signature import Call
 
@@ -17,6 +19,14 @@ def multiply_add(x: Any, bias: Any, factor: Any, skip: Any, options: Options, dt
 def rotate(x: Any, cos: Any, sin: Any, dtype: Any) -> Any:
     """`x * cos + cat((-high, low), -1) * sin`, for the two halves of the last axis of x. The tables get no gradient."""
     return ROTATE.on_tensors.call((x, cos, sin), (dtype,))
+
+
+def can_rotate(x: Any, table_shape: Sequence[int]) -> bool:
+    """Whether x has whole pairs of channels without gaps, and a table of this shape holds them all and fits x."""
+    if not 0 < len(table_shape) <= x.ndim <= MOST_DIMS or x.stride(-1) != 1 or 0 in x.stride():
+        return False
+    lengths = zip(table_shape, x.shape[x.ndim - len(table_shape) :], strict=True)
+    return x.shape[-1] % 2 == 0 and table_shape[-1] == x.shape[-1] and all(n in (1, of_x) for n, of_x in lengths)
 
 
 def _gradient(call: Call, names: frozenset[str]) -> Backward:

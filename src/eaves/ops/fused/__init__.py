@@ -4,9 +4,9 @@ A norm's `state` is that of `batch_norm.op.State`. Whether a tensor is large eno
 """
 
 import eaves.runtime.pytorch.operator  # noqa: F401 (A compiled model must find `Operation.on_tensors` settled.)
-from eaves.ops.elementwise.op import multiply_add, rotate
+from eaves.ops.elementwise.op import can_rotate, multiply_add, rotate
 from eaves.ops.fused.affine import add_bias, gate
-from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias
+from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias, layer_norm_with_alias
 from eaves.ops.fused.cancelled_bias import track_cancelled_bias, weight_for_cancelled_bias
 from eaves.ops.fused.pair import batch_norm_pair, can_pair
 from eaves.ops.fused.plane_means import plane_means
@@ -24,8 +24,10 @@ __all__ = [
     "batch_norm_with_alias",
     "can_pair",
     "can_pool_batch_norm",
+    "can_rotate",
     "gate",
     "group_norm_with_alias",
+    "layer_norm_with_alias",
     "max_window",
     "multiply_add",
     "plane_means",

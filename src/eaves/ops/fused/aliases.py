@@ -14,6 +14,9 @@ from eaves.ops.batch_norm import op as batch_norm
 from eaves.ops.common.activations import Activation
 from eaves.ops.common.norm import checked_eps
 from eaves.ops.group_norm import op as group_norm
+from eaves.ops.layer_norm import op as layer_norm
+from eaves.ops.layer_norm.planner import Arrays, Result
+from eaves.ops.layer_norm.problem import Options
 from eaves.runtime.operation import Backward, Operation, composed
 from eaves.runtime.pytorch.private.autograd import may_reach_a_hook
 
@@ -46,6 +49,13 @@ def group_norm_with_alias(
     return _GROUP_NORM.on_tensors.call((x, None, None, weight, bias, checked_eps(eps, x)), (options, dtype, False))
 
 
+def layer_norm_with_alias(arrays: Arrays, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Layer or RMS norm without a skip. Returns y, and an alias of x."""
+    if not (arrays.x.requires_grad and _may_alias_input(arrays.weight, arrays.bias)):
+        return layer_norm.normalize(arrays, options, dtype, False), arrays.x
+    return _LAYER_NORM.on_tensors.call(tuple(arrays), (options, dtype, Result(), False))
+
+
 def _may_alias_input(weight: Tensor | None, bias: Tensor | None) -> bool:
     """If only the alias of x is used, backward still visits the parameters, and would call their hooks with None."""
     return is_compiling() or not (may_reach_a_hook(weight) or may_reach_a_hook(bias))
@@ -69,6 +79,11 @@ _GROUP_NORM = group_norm.FORWARD.variant(
     "group_norm_with_alias",
     alias_of="x",
     gradient=lambda call, wanted: _adding_alias(group_norm.gradient(call, wanted), "dx_addend"),
+)
+_LAYER_NORM = layer_norm.FORWARD.variant(
+    "layer_norm_with_alias",
+    alias_of="x",
+    gradient=lambda call, wanted: _adding_alias(layer_norm.gradient(call, wanted), "dsum"),
 )
 
 

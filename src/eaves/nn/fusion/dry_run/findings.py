@@ -44,16 +44,21 @@ class Findings:
     followed: set[tuple[nn.Module, FunctionType]] = field(default_factory=set)
     needed: dict[nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The modules whose rewritten code something gains from, with the methods in which it does."""
+    needed_at_any_size: set[nn.Module] = field(default_factory=set)
+    """The others of those modules gain only from the rules for transformers."""
     callers: dict[nn.Module, nn.Module] = field(default_factory=dict)
     writers: list[Frame] = field(default_factory=list)
     """Where the model may write to a tensor that it has not just made."""
     keeps_inputs: bool = False
     """Whether a layer may keep an input for backward that the model is free to overwrite."""
+    keeps_large_inputs: bool = False
+    """The same for the layers that run on Eaves only if their input is large."""
 
-    def need(self, frames: Iterable[Frame]) -> None:
+    def need(self, frames: Iterable[Frame], if_large: bool) -> None:
         for frame in frames:
             if frame.needs_entry:
                 self.needed[frame.module].update([frame.method] if frame.method else [])
+                self.needed_at_any_size.update([] if if_large else [frame.module])
 
     def record(self, site: Site, outcome: Outcome) -> None:
         """A site that is reached several times keeps its best outcome."""

@@ -6,7 +6,7 @@ Where a branch depends on an unknown value, both arms are followed.
 import ast
 import builtins
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -114,7 +114,7 @@ class Interpreter:
             self._restore(before)
             if isinstance(test, IsGiven) and test.when_true is holds:
                 self._evaluator.conditions += (test.condition,)
-            arms.append((arm(), self._save()))
+            arms.append((arm(), self._save(before.pending)))
 
         def promise(arm: tuple[Any, _State]) -> tuple[bool, ...]:
             outcome, state = arm
@@ -131,9 +131,10 @@ class Interpreter:
                 self._variables[name] = UNKNOWN
         return outcome if isinstance(outcome, (_Exit, Value, nn.Module)) or outcome is other_outcome else UNKNOWN
 
-    def _save(self) -> _State:
+    def _save(self, earlier: Sequence[Value] = ()) -> _State:
+        """`earlier` has the values that were pending before a branch. A caller may hold one that has run since."""
         pending = list(self._evaluator.pending)
-        values = [each for each in self._variables.values() if isinstance(each, Value)]
+        values = [each for each in (*self._variables.values(), *earlier) if isinstance(each, Value)]
         operations = [value.pending for value in (*values, *pending) if value.pending is not None]
         fields = [(each, dict(vars(each))) for each in (*values, *pending, *operations)]
         return _State(dict(self._variables), pending, self._evaluator.conditions, fields)

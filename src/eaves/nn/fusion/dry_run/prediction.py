@@ -19,6 +19,7 @@ def predict(model: nn.Module, as_if_converted: bool = False) -> Findings:
     """What a call of the model would do. A module that the run does not reach from above is followed on its own."""
     names = {module: name for name, module in model.named_modules()}
     findings, helpers = Findings(), Helpers()
+    is_transformer = any(map(callees.is_layer_norm, names))
     methods_of: Callable[[type], dict[str, FunctionType]] = cache(own_methods)
 
     @cache
@@ -27,7 +28,7 @@ def predict(model: nn.Module, as_if_converted: bool = False) -> Findings:
 
     @cache
     def is_of_interest(module: nn.Module) -> bool:
-        below = any(map(is_of_interest, module.children()))
+        below = any(map(is_of_interest, module.children())) or (is_transformer and isinstance(module, nn.Linear))
         return below or callees.is_layer(module) or calls_a_kernel(classes.written_class(type(module)))
 
     def starts(module: nn.Module) -> Iterator[str]:
@@ -46,7 +47,9 @@ def predict(model: nn.Module, as_if_converted: bool = False) -> Findings:
     for module in filter(is_of_interest, names):
         if callees.SKIPPED not in vars(module) and (module is model or not callees.is_layer(module)):
             for name in starts(module):
-                DryEvaluator(names, findings, helpers, as_if_converted).begin(module, name)
+                evaluator = DryEvaluator(names, findings, helpers, as_if_converted)
+                evaluator.in_transformer = is_transformer
+                evaluator.begin(module, name)
     return findings
 
 

@@ -66,27 +66,30 @@ class DryWindow(Window):
     def _holds(self, rule: Rule, operand: Any, operation: Operation) -> bool:
         obstacle = rule.obstacle(operand, operation)
         if obstacle is None and rule.frames:
+            if_large = rule.for_transformers or (rule.producer is not None and operand.pending.needs_large_input)
             for value in (operation.x, operation.other):
-                self._findings.need(self._passed[value] if type(value) is Value else ())
+                self._findings.need(self._passed[value] if type(value) is Value else (), if_large)
             modules = list(dict.fromkeys(frame.module for frame in reversed(self._stack)))[: rule.frames]
-            self._findings.need(frame for frame in self._stack if frame.module in modules)
+            self._findings.need((frame for frame in self._stack if frame.module in modules), if_large)
         if rule.depends_on_size or rule.producer is None:
             return obstacle is None and not rule.depends_on_size
         if obstacle is not None:
             operand.pending.reason = obstacle
         elif (word := rule.word(operation)) is not None:
-            operand.pending.words = tuple(dict.fromkeys([*getattr(operand.pending, "words", ()), word]))
+            layer: Any = operand.pending if operation.name is None else operation
+            layer.words = tuple(dict.fromkeys([*getattr(layer, "words", ()), word]))
         return obstacle is None
 
     def _can_run(self, operation: Any, x: Any) -> bool:
         obstacle = operation.obstacle()
         if operation.name is not None and obstacle is not None:
             self._findings.record(operation.site, Outcome(False, reason=obstacle, condition=operation.condition))
-        elif operation.name is not None:
+        elif operation.name is not None or operation.needs_large_input:
             own = (frame for frame in self._stack if frame.module is self._stack[-1].module)
-            self._findings.need(frame._replace(needs_entry=True) for frame in own)
-            keeps_more = getattr(operation, "keeps_more_than_pytorch", False)
-            self._findings.keeps_inputs |= keeps_more and not is_private(operation.x)
+            self._findings.need((frame._replace(needs_entry=True) for frame in own), operation.needs_large_input)
+            keeps_more = getattr(operation, "keeps_more_than_pytorch", False) and not is_private(operation.x)
+            self._findings.keeps_inputs |= keeps_more and not operation.needs_large_input
+            self._findings.keeps_large_inputs |= keeps_more and operation.needs_large_input
         return type(operation).run is not Operation.run
 
     def _note_run(self, operation: Any) -> Any:
@@ -97,7 +100,8 @@ class DryWindow(Window):
             self._findings.record(operation.site, Outcome(True, fused, reason, operation.condition))
         return UNKNOWN
 
-    def hold(self, operation: Operation) -> Value:
+    def hold(self, operation: Any) -> Value:
+        operation.run = partial(self._note_run, operation)  # A rule may have made this operation.
         self._note_passage(value := super().hold(operation))
         return value
 

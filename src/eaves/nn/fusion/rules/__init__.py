@@ -4,16 +4,20 @@ from eaves.nn.fusion import operations  # noqa: F401  Importing the operations r
 from eaves.nn.fusion.graph import Rule
 from eaves.nn.fusion.rules.activation import FuseActivation
 from eaves.nn.fusion.rules.aliases import AliasOfInput, AliasOfResult
+from eaves.nn.fusion.rules.autocast import CastOnce, TypeForLinear
 from eaves.nn.fusion.rules.bias import CancelBias, DeferBias
 from eaves.nn.fusion.rules.concatenation import ExtendConcatenation
+from eaves.nn.fusion.rules.elementwise import BiasIntoActivation, GatedActivation, ScaleIntoAdd
 from eaves.nn.fusion.rules.head import DeferHead, FollowLogits, LossWithoutLogits
 from eaves.nn.fusion.rules.identity import PassOver, PassOverPending
+from eaves.nn.fusion.rules.layer_norm import AliasOfStream, EnterTransformer, SumIntoNorm
 from eaves.nn.fusion.rules.norm_pair import PairNorms
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
 from eaves.nn.fusion.rules.pooling import FasterPool
 from eaves.nn.fusion.rules.residual import FuseResidual
 from eaves.nn.fusion.rules.result_type import ResultForConsumer
 from eaves.nn.fusion.rules.squeeze_excitation import Gate, MeanWithViewGradient
+from eaves.nn.fusion.rules.waiting import ActivationWaits, LinearWaits, ProductWaits, SumWaits
 
 RULES: tuple[Rule, ...] = (
     FuseActivation(),
@@ -34,6 +38,18 @@ RULES: tuple[Rule, ...] = (
     DeferHead(),
     FollowLogits(),
     LossWithoutLogits(),
+    EnterTransformer(),
+    SumIntoNorm(),
+    AliasOfStream(),
+    BiasIntoActivation(),
+    GatedActivation(),
+    ScaleIntoAdd(),
+    TypeForLinear(),
+    CastOnce(),
+    SumWaits(),
+    ProductWaits(),
+    ActivationWaits(),
+    LinearWaits(),
 )
 
 # Each operation lists its own rules, so that a call never searches through the others.
