@@ -85,11 +85,12 @@ class FusingBatchNorm(Namesake, internals.BatchNormBase):
 
         The arguments and errors are those of `eaves.batch_norm`. `input` is PyTorch's name for `x`.
         """
-        x, record = input if x is None else x, activations.lookup(activation)
+        x = input if x is None else x
         if isinstance(x, fx.Proxy):
             node = traced_call(self, x, residual=residual, activation=activation, lengths=lengths)
             arguments = x, residual, tuple(state_of(self)), activation, self.training, lengths
             return x.tracer.create_proxy("call_function", _traced, arguments, {}) if node is None else node
+        record = activations.lookup(activation)
         # Every rank must send the same messages, so a hook on one of them must not lead to PyTorch's code.
         synchronizes = self.training and isinstance(self, nn.SyncBatchNorm) and not self.is_patched()
         if lengths is None and not synchronizes and (not is_ordinary(x) or self.is_left_to_pytorch()):

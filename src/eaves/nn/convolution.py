@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from eaves.nn import internals
 from eaves.nn.inputs import has_kernels, is_ordinary
@@ -64,14 +64,19 @@ def forward(
     run: Callable[[Settings, Tensor, Activation], Tensor],
 ) -> Any:
     """A module's call: by `run` where x `fits`, and else by PyTorch's `function` or the `forward` of its `namesake`."""
-    record = activations.lookup(activation)
     if has_kernels(x) and is_depthwise(module) and obstacle(module) is None and not module.is_left_to_pytorch():
+        record = activations.lookup(activation)
         settings = settings_of(module)  # A parametrized weight is computed here, and must be computed only once.
         if fits(settings, x) and route(x, settings.weight) != DECOMPOSITION:
             return run(settings, x, record)
         return with_epilogue(function(x, *settings), None, record)
     node = traced_call(module, x, activation=activation)
-    return with_epilogue(namesake(x), None, record) if node is None else node
+    return _activated(namesake(x), activation) if node is None else node
+
+
+@fx.wrap  # The activation of a module that is the root of a trace is known only when the trace is run.
+def _activated(z: Tensor, activation: activations.Argument) -> Tensor:
+    return with_epilogue(z, None, activations.lookup(activation))
 
 
 def settings_of(module: Any) -> Settings:

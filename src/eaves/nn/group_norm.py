@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from eaves.nn import internals
@@ -105,9 +105,9 @@ class FusingGroupNorm(Namesake):
         The arguments and errors are those of `eaves.group_norm`. By default the result has the type and the memory
         order of PyTorch's. `memory_format=torch.preserve_format` keeps the input's order, which saves a copy.
         """
-        record, dtype = activations.lookup(activation), None if dtype is None else float_type("dtype", dtype)
         takes_input = is_ordinary(input) and input.is_floating_point() and not has_running_statistics(self)
         if takes_input and not self.is_left_to_pytorch() and fits_shape(settings := settings_of(self), input):
+            record, dtype = activations.lookup(activation), None if dtype is None else float_type("dtype", dtype)
             usual, x = usual_result(settings, input), input
             if memory_format not in (None, torch.preserve_format):
                 x = x.contiguous(memory_format=memory_format)
@@ -116,14 +116,15 @@ class FusingGroupNorm(Namesake):
         options = {"residual": residual, "activation": activation, "dtype": dtype, "memory_format": memory_format}
         if (node := traced_call(self, input, **options)) is not None:
             return node
-        z = super().forward(input)  # type: ignore[misc]
-        if is_ordinary(z):
-            checks.shape("residual", residual, z.shape)
-        return _as_asked(with_epilogue(z, residual, record), input, dtype, memory_format)
+        return _as_asked(super().forward(input), input, **options)  # type: ignore[misc]
 
 
-def _as_asked(y: Tensor, x: Tensor, dtype: torch.dtype | None, memory_format: Any) -> Tensor:
-    y = y if dtype is None else y.to(dtype)
+@fx.wrap  # The options of a module that is the root of a trace are known only when the trace is run.
+def _as_asked(z: Tensor, x: Tensor, residual: Any, activation: Any, dtype: Any, memory_format: Any) -> Tensor:
+    if is_ordinary(z):
+        checks.shape("residual", residual, z.shape)
+    y = with_epilogue(z, residual, activations.lookup(activation))
+    y = y if dtype is None else y.to(float_type("dtype", dtype))
     if memory_format is torch.preserve_format:
         return in_order_of(x, y)
     return y if memory_format is None else y.contiguous(memory_format=memory_format)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from eaves.nn.inputs import is_channels_last, is_ordinary
 from eaves.nn.namesake import Namesake, with_epilogue
@@ -38,9 +38,9 @@ class FusingLayerNorm(Namesake):
         The arguments and errors are those of `eaves.layer_norm`. The result has the memory order of PyTorch's.
         """
         module: Any = self
-        record, centres = activations.lookup(activation), isinstance(self, nn.LayerNorm)
         takes_input = has_kernel(input, self.normalized_shape) and (skip is None or is_ordinary(skip))
         if takes_input and not self.is_left_to_pytorch():
+            record, centres = activations.lookup(activation), isinstance(self, nn.LayerNorm)
             bias, eps = (
                 (module.bias, checked_eps(module.eps, input))
                 if centres
@@ -49,12 +49,27 @@ class FusingLayerNorm(Namesake):
             arrays = Arrays(input, None, skip, module.weight, bias, eps)
             options = Options(tuple(self.normalized_shape), None, centres, record)
             return op.normalize(arrays, options, dtype, return_sum, is_contiguous=gives_contiguous(input, centres))
-        if is_ordinary(input):
-            checks.shape("skip", skip, input.shape)
-        s = input if skip is None else input + skip
-        y = with_epilogue(super().forward(s), None, record)  # type: ignore[misc]
-        y = y if dtype is None else y.to(float_type("dtype", dtype))
-        return (y, s) if return_sum else y
+        s = input if skip is None else _sum(input, skip)
+        is_bare = activation is dtype is None and return_sum is False
+        z = super().forward(s)  # type: ignore[misc]
+        return z if is_bare else _as_asked(z, s, activation, dtype, return_sum)
+
+
+# The options of a module that is the root of a trace are known only when the trace is run.
+
+
+@fx.wrap
+def _sum(x: Tensor, skip: Tensor | None) -> Tensor:
+    if is_ordinary(x):
+        checks.shape("skip", skip, x.shape)
+    return x if skip is None else x + skip
+
+
+@fx.wrap
+def _as_asked(z: Tensor, s: Tensor, activation: Any, dtype: Any, return_sum: bool) -> Any:
+    y = with_epilogue(z, None, activations.lookup(activation))
+    y = y if dtype is None else y.to(float_type("dtype", dtype))
+    return (y, s) if return_sum else y
 
 
 class LayerNorm(FusingLayerNorm, nn.LayerNorm):
