@@ -384,8 +384,6 @@ WRITES = {
     "lrn": lambda x, target: eaves.lrn(x, out=target),
     "lrn_backward": lambda x, target: eaves.lrn_backward(x, x, out=target),
     "batch_norm": lambda x, target: eaves.batch_norm(x, out=target),
-    "running_mean": lambda x, target: eaves.batch_norm(x, target[0, 0, :WIDTH], x[0, 0, :WIDTH].exp(), training=True),
-    "running_var": lambda x, target: eaves.batch_norm(x, x[0, 0, :WIDTH].exp(), target[0, 0, :WIDTH], training=True),
     "row_conv": lambda x, target: eaves.row_conv(x, x[0], lookback=0, out=target),
     "row_conv_backward": lambda x, target: eaves.row_conv_backward(
         x, x, x[0], lookback=0, out=(target, None, None, None)

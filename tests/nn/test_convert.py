@@ -37,7 +37,9 @@ FUSED = ["relu", "add+relu"]
 def test_converted_network_trains_like_the_original(device):
     original, converted = (model.to(device) for model in original_and_converted(network()))
     for training in (True, True, False):
-        assert compare(original.train(training), converted.train(training), images(device=device)) == NETWORK_CALLS
+        calls = compare(original.train(training), converted.train(training), images(device=device))
+        # In training on a GPU, PyTorch keeps the tiny norm that has nothing to fuse.
+        assert calls == [each for each in NETWORK_CALLS if each or not (training and device == "cuda")]
 
 
 @on_each_device

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from backends import like
+from backends import like, placed
 
 import eaves
 from eaves.ops.layer_norm import reference
@@ -35,7 +35,7 @@ class Case:
         dsum = None if skip is None else like(self.x, s_type, seed=3)
         drawn = np.random.default_rng(4).uniform(-2, 2, (2, *shape)).astype(real)
         drawn[0].flat[1:2] = 0  # No kernel may divide by a weight.
-        weight, bias = drawn if self.affine else (None, None)
+        weight, bias = (placed(each, 0) for each in drawn) if self.affine else (None, None)
         name = "rms_norm" if self.rms else "layer_norm"
 
         def forward(library, put):

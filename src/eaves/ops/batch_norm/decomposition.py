@@ -155,7 +155,7 @@ def update_running_statistics(call: Call, results: Any) -> None:
     with torch.no_grad():
         batches, count = call.batches_tracked, statistics[COUNT]
         if batches is not None:
-            unversioned(batches).add_(1)
+            batches.add_(1)
         if call.running_mean is None:
             return
         share = batches.to(statistics.dtype).reciprocal() if call.options.is_cumulative else call.momentum

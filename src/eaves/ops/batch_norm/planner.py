@@ -150,10 +150,11 @@ def _normalize(
 
 
 SCALARS = ("momentum", "eps")
-TRACKED = ("running_mean", "running_var", "batches_tracked")
+_RUNNING = ("running_mean", "running_var")
+TRACKED = (*_RUNNING, "batches_tracked")
 _planned = partial(planned, in_place=[("out", "x"), ("out", "residual")], scalars=SCALARS)
 # PyTorch's batch norm saves the running statistics for backward, and counts on no later call bumping their version.
-_tracking = _planned(writes=["out", *TRACKED], integers=["lengths", "batches_tracked"], unversioned=TRACKED)
+_tracking = _planned(writes=["out", *TRACKED], integers=["lengths", "batches_tracked"], unversioned=_RUNNING)
 _training = _tracking(_forward)
 _inference = _planned(writes=["out"], integers=["lengths"])(_forward)
 _quantized = _planned(writes=["out"], integers=["lengths", "x", "out", "residual"])(_forward)
@@ -204,7 +205,7 @@ def summarise(plan: Plan, x: View, lengths: View | None, /, axes: Shape) -> View
     return message
 
 
-@planned(writes=TRACKED, integers=["batches_tracked"], scalars=SCALARS, unversioned=TRACKED)
+@planned(writes=TRACKED, integers=["batches_tracked"], scalars=SCALARS, unversioned=_RUNNING)
 def measure(plan: Plan, operands: Operands, /, options: Options) -> View | None:
     """Training's statistics, and its update of the running ones, without y. The batch must be the first axis."""
     if plan.is_outline:
