@@ -31,20 +31,32 @@ def has_usual_call(module_class: type) -> bool:
     return module_class.__call__ is _MODULE_CALL
 
 
+def is_bare(module: nn.Module, mark: str | None = None) -> bool:
+    """Whether a module leaves its call to its class: it has no hook, no code of its own and no attribute `mark`."""
+    state = module.__dict__  # A class with `__getattr__` makes other look-ups slow.
+    return _HAS_HOOK_TABLES and not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or mark in state
+        or "forward" in state
+        or ("_compiled_call_impl" in state and state["_compiled_call_impl"] is not None)
+    )
+
+
 def only_forward(module: nn.Module, mark: str | None = None) -> Any:
     """The function that a call of the module comes down to, or None if the call does more, as a hook does.
 
     It is None too for a module that has the attribute `mark`.
     """
-    state, module_class = module.__dict__, type(module)  # A class with `__getattr__` makes other look-ups slow.
-    if not _HAS_HOOK_TABLES or state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
+    state, module_class = module.__dict__, type(module)
+    if module_class.__call__ is not _MODULE_CALL:
         return None
-    if state["_backward_pre_hooks"] or mark in state or module_class.__call__ is not _MODULE_CALL:
-        return None
-    if "_compiled_call_impl" in state and state["_compiled_call_impl"] is not None:
-        return None
-    if "forward" not in state:
+    if is_bare(module, mark):
         return getattr(module_class, "forward", None)  # The class of a TorchScript module has none.
+    if "forward" not in state or mark in state or has_hooks(module):
+        return None
     own = state["forward"]  # Accelerate leaves the bound method here when it removes its hooks.
     return own.__func__ if isinstance(own, MethodType) and own.__self__ is module else None
 
@@ -53,7 +65,7 @@ def has_hooks(module: nn.Module) -> bool:
     return not _HAS_HOOK_TABLES or any(vars(module).get(name) for name in _HOOK_TABLES)
 
 
-_MODULE_GETATTR = nn.Module.__getattr__
+_MODULE_GETATTR, _GETATTRIBUTE = nn.Module.__getattr__, object.__getattribute__
 
 
 def has_usual_getattr(module_class: Any) -> bool:
@@ -63,11 +75,10 @@ def has_usual_getattr(module_class: Any) -> bool:
 def plain_child(module: nn.Module, name: str) -> nn.Module | None:
     """The child of this name, unless another attribute hides it. PyTorch finds it after a look-up that fails slowly."""
     state, module_class = module.__dict__, type(module)
-    child = state["_modules"].get(name) if "_modules" in state else None
-    if child is None or name in state or module_class.__getattr__ is not _MODULE_GETATTR:
+    if name in state or hasattr(module_class, name) or module_class.__getattr__ is not _MODULE_GETATTR:
         return None
-    is_hidden = hasattr(module_class, name) or module_class.__getattribute__ is not object.__getattribute__
-    return None if is_hidden else child
+    is_usual = module_class.__getattribute__ is _GETATTRIBUTE and "_modules" in state
+    return state["_modules"].get(name) if is_usual else None
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -77,9 +88,9 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def weight_and_bias(module: Any) -> tuple[Any, Any]:
     """A module's parameters, without the trips through `Module.__getattr__`."""
     try:
-        parameters = module._parameters
+        parameters = module.__dict__["_parameters"]
         return parameters["weight"], parameters["bias"]
-    except (AttributeError, KeyError):
+    except KeyError:
         return module.weight, module.bias
 
 

@@ -1,7 +1,8 @@
 """Tells whether PyTorch's own code for a layer is still in place. Where a user has patched it, Eaves must call it."""
 
+from operator import attrgetter, is_
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -11,12 +12,8 @@ from eaves.nn.rewrite.methods import is_of_pytorch
 
 _PATCHED = object()
 """This stands for an original that had been replaced before Eaves was imported. No attribute is ever this."""
-
-
-class _Place(NamedTuple):
-    owner: Any
-    name: str
-    original: Any
+_NONES = (None,) * 32
+_code_of = attrgetter("__code__")
 
 
 class Originals:
@@ -24,21 +21,22 @@ class Originals:
 
     def __init__(self, *places: tuple[Any, str], of_pytorch: bool = True) -> None:
         """Each place is a class or a module and a name. Those `of_pytorch` are checked for patches made before now."""
-        self._places = tuple(_Place(owner, name, _original(owner, name, of_pytorch)) for owner, name in places)
-        functions = [place.original for place in self._places if not of_pytorch and hasattr(place.original, "__code__")]
-        self._codes = tuple((function, function.__code__) for function in functions)
+        self._owners, self._names = tuple(owner for owner, _ in places), tuple(name for _, name in places)
+        self._originals = tuple(_original(owner, name, of_pytorch) for owner, name in places)
+        self._functions = tuple(each for each in self._originals if not of_pytorch and hasattr(each, "__code__"))
+        self._codes = tuple(map(_code_of, self._functions))
 
     def __add__(self, other: "Originals") -> "Originals":
         both = Originals()
-        both._places, both._codes = self._places + other._places, self._codes + other._codes
+        vars(both).update({name: own + vars(other)[name] for name, own in vars(self).items()})
         return both
 
     def are_intact(self) -> bool:
-        for owner, name, original in self._places:
-            if getattr(owner, name, None) is not original:
-                return False
+        """Each block of a model asks this for each kind of layer, so built-in functions make the loops."""
+        if not all(map(is_, map(getattr, self._owners, self._names, _NONES), self._originals)):
+            return False
         # Reloading a library's module can swap the code of its functions.
-        return not self._codes or is_dynamo_compiling() or all(each.__code__ is code for each, code in self._codes)
+        return not self._codes or is_dynamo_compiling() or all(map(is_, map(_code_of, self._functions), self._codes))
 
 
 def of_function(name: str) -> Originals:

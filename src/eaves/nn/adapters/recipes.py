@@ -17,7 +17,6 @@ from eaves.nn import originals
 from eaves.nn.batch_norm import State
 from eaves.nn.fusion.calls import Call, Describe
 from eaves.nn.fusion.operations import batch_norm, group_norm
-from eaves.nn.fusion.operations.activation import Identity
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
 from eaves.nn.inputs import has_kernels, is_ordinary
 from eaves.nn.namesake import Result
@@ -195,7 +194,7 @@ def stochastic_depth(module_class: Any) -> Call:
         if not returns_input:
             raise Unknown(f"{module_class.__name__} does not compute what Eaves expects")
 
-    def describe(module: Any, x: Any) -> Identity | None:
-        return Identity(x) if not module.training or getattr(module, rate) == 0 else None
+    def describe(module: Any, x: Any) -> Any:
+        return x if not module.training or getattr(module, rate) == 0 else None
 
     return Call(describe, Originals((module_class, "forward"), of_pytorch=False))

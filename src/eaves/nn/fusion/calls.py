@@ -12,8 +12,11 @@ from eaves.nn import originals
 from eaves.nn.fusion.graph import Operation
 from eaves.nn.originals import Originals
 
-Describe = Callable[..., Operation | None]
-"""From the arguments of a call to its operation, or to None for settings that no operation has. It has no effects."""
+Describe = Callable[..., Any]
+"""From the arguments of a call to its operation, or to None for settings that no operation has. It has no effects.
+
+For a call that does nothing, such as dropout in inference, it gives the operand itself.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class Call:
     """The function that this describes, if it is one."""
     keyword: str = "input"
     """The name under which the first operand may be passed."""
+    is_of_pytorch: bool = False
+    """Whether the original call runs nothing but PyTorch's own code."""
 
 
 LAYERS: dict[type, Call] = {}
@@ -50,7 +55,7 @@ KERNEL_NAMES: set[str] = set()
 
 def layer(module_class: type, describe: Describe, function: str | None = None, *methods: str) -> None:
     """Register a class of `torch.nn`, whose `forward` calls these `methods` and this function of `functional`."""
-    LAYERS[module_class] = Call(describe, originals.of_layer(module_class, function, *methods))
+    LAYERS[module_class] = Call(describe, originals.of_layer(module_class, function, *methods), is_of_pytorch=True)
 
 
 def namesake(module_class: type, describe: Describe) -> None:

@@ -104,7 +104,7 @@ class Constructs(Window):
     def unwrap_all(self, arguments: Any) -> Any:
         """`unwrap` for the tuple of `*args` or the dictionary of `**kwargs`."""
         if isinstance(arguments, tuple):
-            return tuple(map(self.unwrap, arguments))
+            return tuple(map(self.unwrap, arguments)) if arguments else arguments
         return {name: self.unwrap(each) for name, each in arguments.items()} if arguments else arguments
 
     def written(self, target: Any) -> Any:

@@ -13,11 +13,14 @@ from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
 from eaves.nn.fusion import callees, calls, context, transformers
+from eaves.nn.fusion.callees import SKIPPED
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
 from eaves.nn.fusion.constructs import BoundMethod, Constructs, Helper
 from eaves.nn.fusion.graph import Operation, Value
 from eaves.nn.fusion.operations import head
+from eaves.nn.fusion.routes import route_of
+from eaves.nn.internals import is_bare
 from eaves.nn.rewrite import entries, functions
 from eaves.nn.rewrite.source import NotRewritable
 
@@ -74,12 +77,40 @@ class Evaluator(Constructs):
     _ignores_patches = False
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(callee, nn.Module):
-            return self._call_function(callee, args, kwargs)
+        route = self.routes.get(type(callee))
+        if route is None:
+            if not isinstance(callee, nn.Module):
+                return self._call_function(callee, args, kwargs)
+            # Under a checkpoint there are no routes, because each call's decision must be noted.
+            if (self._is_active or self.is_active()) and self._decisions is None:
+                route = self.routes[type(callee)] = route_of(type(callee))
+        if not (route and is_bare(callee, SKIPPED)):
+            return self._call_module(callee, args, kwargs)
+        if type(route) is FunctionType:
+            return route(callee, *args, **kwargs, _eaves=self)
+        if kwargs:
+            return self._call_module(callee, args, kwargs)
+        try:
+            (x,) = args
+            result = route.describe(callee, x)
+        except (TypeError, ValueError):  # PyTorch may take other arguments, or it words the error.
+            return self._call_module(callee, args, kwargs)
+        if isinstance(result, Operation):
+            result = self.offer(result)
+        if result is not None:
+            return self._call_children(callee, route.children, result) if route.children else result
+        if not route.is_of_pytorch:
+            return self.run(callee, args, kwargs)
+        self.run_pending()
+        x = self.unwrap(x)
+        return callee.forward(self.written(x) if callee.__dict__.get("inplace") else x)
+
+    def _call_module(self, callee: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
+        """A call that has no route. This looks at the module itself, and at its arguments."""
         if not (self._is_active or self.is_active()):
             return self.run(callee, args, kwargs)
         module_class: Any = type(callee)
-        layer, forward = self._layer_of(module_class), self._only_forward(callee, callees.SKIPPED)
+        layer, forward = self._layer_of(module_class), self._only_forward(callee, SKIPPED)
         if layer is None:
             is_entered = forward is not None and (
                 self._is_wanted(forward) or self._is_small(callee, forward, args, kwargs)
@@ -123,7 +154,7 @@ class Evaluator(Constructs):
             return self.run(callee, args, kwargs)
         if isinstance(callee, MethodType):
             owner, function = callee.__self__, callee.__func__
-            is_of_block = isinstance(owner, nn.Module) and callees.SKIPPED not in owner.__dict__
+            is_of_block = isinstance(owner, nn.Module) and SKIPPED not in owner.__dict__
             if (is_of_block and self._is_wanted(function)) or self._gets_a_module(function, args):
                 return self.enter(function, (owner, *args), kwargs)
         elif isinstance(callee, (FunctionType, BuiltinFunctionType)):
@@ -146,7 +177,7 @@ class Evaluator(Constructs):
 
     def _gets_a_module(self, function: Any, args: Arguments) -> bool:
         """Whether Python code is handed a module, and so may call its layers, as a processor of `diffusers` does."""
-        is_handed = any(isinstance(each, nn.Module) and callees.SKIPPED not in each.__dict__ for each in args)
+        is_handed = any(isinstance(each, nn.Module) and SKIPPED not in each.__dict__ for each in args)
         return is_handed and isinstance(function, FunctionType) and self._may_rewrite(function)
 
     def _call_bound_method(self, receiver: Any, name: str, args: Arguments, kwargs: Keywords) -> Any:
@@ -161,7 +192,11 @@ class Evaluator(Constructs):
             receiver = self.unwrap(receiver)
             if type(receiver) is Tensor and self.may_read():
                 return _shared(getattr(receiver, name)(*self.unwrap_all(args), **self.unwrap_all(kwargs)))
-        receiver = self.value(receiver)
+        if type(receiver) is Value or type(receiver) is Tensor:
+            self.run_pending()
+        else:
+            self.flush()
+        receiver = self.unwrap(receiver)
         method = self.attribute(self.written(receiver) if name[-1] == "_" else receiver, name)
         return self._call_unseen(method, self.unwrap_all(args), self.unwrap_all(kwargs))
 
@@ -175,7 +210,7 @@ class Evaluator(Constructs):
             operation = known.describe(*own, *args, **kwargs)
         except TypeError:  # PyTorch may take arguments that Eaves does not know, or it words the error.
             return None
-        return None if operation is None else self.offer(operation)
+        return self.offer(operation) if isinstance(operation, Operation) else operation
 
     def enter(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Call a function in its rewritten form, if it has one."""
@@ -231,6 +266,9 @@ class CompiledEvaluator(Evaluator):
     _redecorated = staticmethod(lambda function: constant(redecorated, function))
     _plain_child = staticmethod(lambda module, name: None)
     _minds_writes = staticmethod(lambda: False)  # The compiler turns writes into copies by itself.
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._call_module if isinstance(callee, nn.Module) else self._call_function)(callee, args, kwargs)
 
     @staticmethod
     def _function_call(callee: Any) -> Call | None:  # type: ignore[override]

@@ -13,7 +13,7 @@ FEWEST_ELEMENTS = 1 << 24
 
 
 def is_on_gpu(x: Any) -> bool:
-    return has_kernels(x) and x.device.type == DEVICE_TYPE
+    return has_kernels(x) and ("cuda" if x.is_cuda else "cpu") == DEVICE_TYPE
 
 
 def is_small(x: Any, times: float) -> bool:

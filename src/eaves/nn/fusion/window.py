@@ -19,6 +19,7 @@ class Window:
     Attributes:
         pending: The values whose operations have not run, oldest first.
         notes: What rules remember from one call to the next. Code that is not seen might make it false, and clears it.
+        routes: What the evaluator has found out about classes, which holds until the next `flush`.
         in_transformer: Whether the rules `for_transformers` are in force.
     """
 
@@ -27,7 +28,8 @@ class Window:
     def __init__(self) -> None:
         self.pending: list[Value] = []
         self.notes: dict[str, Any] = {}
-        self._count, self._has_deferred = 0, False
+        self.routes: dict[type, Any] = {}
+        self._count = 0
         self._is_active: bool | None = None
         self._decisions: context.Decisions | None = None
 
@@ -46,11 +48,17 @@ class Window:
 
     def flush(self) -> None:
         """Prepare for code that the window cannot see: run all that is pending, and forget what it may change."""
+        if self.pending or self.notes:
+            self.run_pending()
+        if self._is_active is not None:
+            self._is_active, self.routes = None, {}
+
+    def run_pending(self) -> None:
+        """Prepare for PyTorch's own code. That may read or change any tensor, but no class and no mode."""
         while self.pending:
             self._run_oldest()
         if self.notes:
             self.notes = {}
-        self._is_active = None
 
     def may_read(self) -> bool:
         """Whether a transformer's pending operations may go on waiting while a tensor is read, or a view is made."""
@@ -99,16 +107,19 @@ class Window:
 
     def offer(self, operation: Operation) -> Any:
         """The result of an operation, or None if the original call must be made."""
-        x, other = operation.x, operation.other
-        for operand in (x, other) if self.pending or self._has_deferred else ():
-            if type(operand) is Value and operand.pending is not None:
-                result = self._fuse(operand, operation)
-                if result is not None:
+        x = tensor = operation.x
+        if type(x) is Value and x.pending is not None and (result := self._fuse(x, operation)) is not None:
+            return result
+        if operation.other is not None:
+            other = operation.other
+            if type(other) is Value and other.pending is not None:
+                if (result := self._fuse(other, operation)) is not None:
                     return result
-        for operand in (x, other):
-            if type(operand) is Value and operand.pending is not None:
-                self.force(operand)
-        tensor = x.tensor if type(x) is Value else x
+                self.force(other)
+        if type(x) is Value:
+            if x.pending is not None:
+                self.force(x)
+            tensor = x.tensor
         for rule in operation.rules_in_transformers if self.in_transformer else operation.rules:
             if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * sizes.FEWEST_ELEMENTS):
                 result = self._try(rule, x, operation)
@@ -123,10 +134,9 @@ class Window:
     def _fuse(self, operand: Value, operation: Operation) -> Any:
         """The result of the first rule that takes an operation together with the producer of this operand."""
         for rule in operation.fusions:
-            producer = operand.pending
-            if not isinstance(producer, rule.producer):  # type: ignore[arg-type]
-                continue
-            if not rule.size or producer.x.numel() >= rule.size * sizes.FEWEST_ELEMENTS:
+            if isinstance(operand.pending, rule.producer) and (  # type: ignore[arg-type]
+                not rule.size or operand.pending.x.numel() >= rule.size * sizes.FEWEST_ELEMENTS
+            ):
                 result = self._try(rule, operand, operation)
                 if result is not None:
                     return result
@@ -134,7 +144,7 @@ class Window:
 
     def _try(self, rule: Rule, operand: Any, operation: Operation) -> Any:
         """Apply a rule whose producer matches, if the rest of its pattern and its condition hold."""
-        if rule.producer is not None and operation.other is not None:
+        if operation.other is not None and rule.producer is not None:
             second = operation.other if operand is operation.x else operation.x
             is_earlier = type(second) is Value and second.pending is not None and second.position < operand.position
             if rule.earlier_producer is None:
@@ -156,7 +166,7 @@ class Window:
 
     def defer(self, operation: Operation) -> Value:
         """`hold` an operation that no `flush` runs. It runs when its result is needed, which may be never."""
-        value, self._has_deferred = self.hold(operation), True
+        value = self.hold(operation)
         self.pending.pop()
         return value
 

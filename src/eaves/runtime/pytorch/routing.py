@@ -49,6 +49,8 @@ def is_recording(arrays: Sequence[Any]) -> bool:
 
 def has_kernels(x: Tensor) -> bool:
     """Whether Eaves has kernels for the tensor's device. If not, it warns once."""
+    if x.is_cuda:  # Asking a device for its type takes as long as all the other checks of a call.
+        return _has_kernels("cuda", x.get_device())
     return x.is_cpu or x.is_meta or _has_kernels(x.device.type, x.device.index)
 
 

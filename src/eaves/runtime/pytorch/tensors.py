@@ -43,7 +43,8 @@ def autocast_type(x: Tensor) -> torch.dtype | None:
     """The half type of the autocast region that x's device is in, if any. Autocast leaves float64 alone."""
     if not modes.may_autocast() or x.dtype == torch.float64 or x.is_meta:
         return None
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+    device_type = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
 def compute_type(*types: torch.dtype) -> torch.dtype:

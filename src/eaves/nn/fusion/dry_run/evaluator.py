@@ -97,7 +97,7 @@ class DryEvaluator(DryWindow, Evaluator):
     # Calls.
 
     def call(self, callee: Any = UNKNOWN, /, *args: Any, **kwargs: Any) -> Any:
-        return super().call(callee, *args, **kwargs)
+        return (self._call_module if isinstance(callee, nn.Module) else self._call_function)(callee, args, kwargs)
 
     def _call_bound_method(self, receiver: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "append":

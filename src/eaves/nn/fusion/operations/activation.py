@@ -1,4 +1,4 @@
-"""The activations that kernels can apply, and the layers that do nothing. Only rules run these."""
+"""The activations that kernels can apply, which only rules run, and the layers that hand on their input."""
 
 import math
 from typing import Any
@@ -8,20 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eaves.nn.fusion import calls
-from eaves.nn.fusion.graph import Operation
+from eaves.nn.fusion.graph import Operation, Value
 from eaves.ops.common.activations import GELU, GELU_TANH, HARDSWISH, LEAKY_RELU, RELU, RELU6, SILU, Activation, restore
 
 
 class Activate(Operation):
     def __init__(self, x: Any, activation: Activation, in_place: bool = False) -> None:
         self.x, self.activation, self.in_place = x, activation, in_place
-
-
-class Identity(Operation):
-    """A call that returns its input."""
-
-    def __init__(self, x: Any) -> None:
-        self.x = x
 
 
 # Each of these has the parameters of its namesake, and gives None for settings that no kernel has.
@@ -41,9 +34,9 @@ def _gelu(input: Any, *, approximate: str = "none") -> Activate | None:
     return Activate(input, GELU if approximate == "none" else GELU_TANH) if approximate in ("none", "tanh") else None
 
 
-def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Identity | None:
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
     drops_nothing = isinstance(p, (int, float)) and (p == 0 or (training is False and 0 <= p <= 1))
-    return Identity(input) if drops_nothing else None
+    return input if drops_nothing and type(input) in (Value, Tensor) else None
 
 
 def _register(layer: type[nn.Module], name: str, activation: Activation) -> None:
@@ -72,7 +65,7 @@ calls.function(functional, "leaky_relu_", lambda input, negative_slope=0.01: _le
 calls.layer(nn.GELU, lambda module, input: _gelu(input, approximate=module.approximate), "gelu")
 calls.function(functional, "gelu", _gelu)
 
-calls.layer(nn.Identity, lambda module, input: Identity(input))
+calls.layer(nn.Identity, lambda module, input: input)
 for _layer in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d):  # type: ignore[assignment]
     calls.layer(_layer, lambda module, input: _dropout(input, module.p, module.training), _layer.__name__.lower())
     calls.function(functional, _layer.__name__.lower(), _dropout)

@@ -60,10 +60,10 @@ class BatchNorm(WithEpilogue):
         return self.activation.name is None and not _share_memory(reads, written)
 
     def compute(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        state = self.state
+        state, y = self.state, None
         if not batch_norm.keeps_order(x, state, self.training):
             x, self.alias = x.contiguous(), None
-        y, is_alone = None, residual is self.activation.name is self.alias is None and self.is_local
+        is_alone = self.activation.name is residual is self.alias is None and self.is_local
         if not (is_alone and batch_norm.is_cheaper_in_pytorch(x, state, self.training)):
             try:  # noqa: SIM105  The compiler of PyTorch 2.8 cannot trace `suppress`.
                 y = self.launch(x, residual)

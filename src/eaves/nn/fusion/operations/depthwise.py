@@ -124,7 +124,7 @@ def is_of_kind(module: Any) -> bool:
 
 
 def of_module(kind: type[Depthwise], function: Callable[..., Tensor], module: Any, input: Any) -> Operation | None:
-    if not is_of_kind(module) or "_conv_forward" in module.__dict__:
+    if module.groups == 1 or not is_of_kind(module) or "_conv_forward" in module.__dict__:
         return convolution_of(function, module, input)
     operation = kind(function, input, convolution.settings_of(module))
     operation.module = module

@@ -9,7 +9,6 @@ from eaves.nn.fusion.rules.bias import CancelBias, DeferBias
 from eaves.nn.fusion.rules.concatenation import ExtendConcatenation
 from eaves.nn.fusion.rules.elementwise import BiasIntoActivation, GatedActivation, ScaleIntoAdd
 from eaves.nn.fusion.rules.head import DeferHead, FollowLogits, LossWithoutLogits
-from eaves.nn.fusion.rules.identity import PassOver, PassOverPending
 from eaves.nn.fusion.rules.layer_norm import AliasOfStream, EnterTransformer, SumIntoNorm
 from eaves.nn.fusion.rules.norm_pair import PairNorms
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
@@ -21,8 +20,6 @@ from eaves.nn.fusion.rules.waiting import ActivationWaits, LinearWaits, ProductW
 
 RULES: tuple[Rule, ...] = (
     FuseActivation(),
-    PassOverPending(),
-    PassOver(),
     PairNorms(),
     FuseResidual(),
     ResultForConsumer(),
