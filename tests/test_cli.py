@@ -115,7 +115,7 @@ def test_bench_on_numpy_reads_a_file_and_leaves_pytorch_alone(tmp_path):
         ("--shape 4,9 --json .", "cannot be written"),
         (f"--shape 4,9 --chart {'x' * 300}.png", "cannot be written"),
         ("--sweep random --draws 0", "1 or more"),
-        ("--graph", "needs --model"),
+        ("--graph", "need --model"),
     ],
 )
 def test_bench_refuses_bad_arguments_before_it_runs(arguments, message):

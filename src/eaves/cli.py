@@ -147,6 +147,9 @@ def bench(
     graph: Annotated[
         bool, typer.Option("--graph", help="Also replay the step as one CUDA graph.", rich_help_panel=IN_PYTORCH)
     ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Say where a step's GPU time goes.", rich_help_panel=IN_PYTORCH)
+    ] = False,
     jobs: Annotated[
         int, typer.Option(help="Variants that compile at once.", rich_help_panel=IN_PYTORCH)
     ] = DEFAULT_JOBS,
@@ -179,6 +182,7 @@ def bench(
                     steps=steps,
                     variants=tuple(variants.split(",")),
                     graph=graph,
+                    profile=profile,
                     jobs=jobs,
                     warm_caches=warm_caches,
                 )
@@ -198,8 +202,8 @@ def bench(
         _check_outputs(json_file, chart)
         if not shape and (op != "softmax" or dtype != "float32" or settings):
             raise ValueError("--op, --dtype and --set describe one shape, so they need --shape.")
-        if graph:
-            raise ValueError("--graph replays a model's step, so it needs --model.")
+        if graph or profile:
+            raise ValueError("--graph and --profile work on a model's step, so they need --model.")
         target = open_device(device)
         chosen_peers = choose_peers(target, None if peers is None else [] if peers == "none" else peers.split(","))
         if shape:

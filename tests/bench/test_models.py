@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from eaves.bench.layers import LAYERS
-from eaves.bench.models import comparison, survey
+from eaves.bench.models import comparison, profile, survey
 from eaves.bench.models.catalog import MODELS
 from eaves.bench.models.results import Measurement, ModelRun
 from eaves.cli import app
@@ -37,12 +37,25 @@ def test_converted_model_follows_the_loss_of_the_eager_one(tmp_path):
 @pytest.mark.cuda
 def test_a_step_replays_as_a_cuda_graph(tmp_path):
     arguments = "--device cuda --model decoder --batch 1 --steps 7 --variants converted,replayed --graph --warm-caches"
-    result = bench(f"{arguments} --json", tmp_path / "run.json")
+    result = bench(f"{arguments} --profile --json", tmp_path / "run.json")
     assert result.exit_code == 0, result.output
     converted, replayed = json.loads((tmp_path / "run.json").read_text())["results"]
     assert converted["graph_seconds"] > 0
     assert replayed["capture_seconds"] > 0
+    assert all(each["gpu_seconds"]["Eaves"] > 0 for each in (converted, replayed))
     assert replayed["losses"] == pytest.approx(converted["losses"], rel=1e-2)
+
+
+def test_kernels_add_up_by_kind():
+    kernels = {
+        "eaves_depthwise_conv_slide": 1.0,
+        "eaves_softmax_rows": 2.0,
+        "sm90_xmma_wgrad_implicit_gemm_bf16": 4.0,
+        "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>": 0.5,
+        "a_new_kernel": 0.25,
+    }
+    kinds = [("convolution", 4), ("Eaves", 3), ("adds", 0.5), ("other", 0.25)]
+    assert list(profile.by_kind(kernels).items()) == kinds
 
 
 @pytest.fixture
@@ -98,12 +111,14 @@ def test_several_models_share_a_file_and_outlast_a_failing_variant(calls, tmp_pa
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_gives_a_loss_that_reaches_all_its_weights(name):
+def test_every_model_gives_a_loss_that_reaches_all_its_weights(name, monkeypatch):
     pytest.importorskip(MODELS[name].package)
+    if MODELS[name].package == "transformers":  # This function reads values, which meta tensors lack.
+        monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
     with torch.device("cpu" if name == "yolo11s" else "meta"):  # The detector reads its strides as it is built.
-        model, batch, loss = MODELS[name].build(2, "meta")
-    loss(model, *batch).backward()
-    assert all(weight.grad is not None for weight in model.parameters() if weight.requires_grad)
+        task = MODELS[name].build(2, "meta")
+    task.loss(task.model, *task.batch).backward()
+    assert all(weight.grad is not None for weight in task.model.parameters() if weight.requires_grad)
 
 
 def test_the_survey_times_each_case_and_skips_a_model_without_its_package(tmp_path, monkeypatch, capsys):
@@ -142,6 +157,7 @@ def test_tiny_calls_cover_each_layer_and_phase(tmp_path, monkeypatch):
         ("--model resnet50 --batch many", "usual"),
         ("--model resnet50 --jobs 0", "jobs"),
         ("--model resnet50 --graph", "cuda"),
+        ("--model resnet50 --profile", "cuda"),
         ("--model resnet50 --variants eager,replayed", "cuda"),
         ("--model resnet50 --steps 1", "steps"),
         ("--model resnet50 --tiny-calls", "alone"),

@@ -27,6 +27,8 @@ VARIANT_STYLES = {
     "both": ("after convert, compiled", "#56B4E9"),
     "replayed": ("after convert, graph=True", "#009E73"),
     "reduce-overhead": ("torch.compile, reduce-overhead", "#CC79A7"),
+    "no-logits": ("after convert, keep_logits=False", "#F0E442"),
+    "liger": ("Liger Kernel", "#999999"),
 }
 SWEPT = {"softmax": "row width", "row_conv": "context"}
 SHARE = "share of copy speed"

@@ -73,6 +73,8 @@ def _contenders(device: str) -> dict[str, tuple[Layer, Layer]]:
     affine = [torch.ones(channels, device=device, requires_grad=True) for _ in range(2)]
     taps = torch.randn(width, 1, 3, device=device, requires_grad=True)
     by_channel = torch.randn(channels, 4, device=device, requires_grad=True)
+    window = torch.randn(channels, 1, 3, device=device, requires_grad=True)
+    row_affine = [torch.ones(width, device=device, requires_grad=True) for _ in range(2)]
 
     def modules(build: Callable[[], nn.Module]) -> tuple[Layer, Layer]:
         theirs = build().to(device)
@@ -100,6 +102,11 @@ def _contenders(device: str) -> dict[str, tuple[Layer, Layer]]:
         "lrn": functions(eaves.lrn, functional.local_response_norm, 5),
         "batch_norm": functions(eaves.batch_norm, functional.batch_norm, mean, var, *affine, True),
         "group_norm": functions(eaves.group_norm, functional.group_norm, 4, *affine),
+        "layer_norm": functions(eaves.layer_norm, functional.layer_norm, (width,), *row_affine),
+        "depthwise_conv": (
+            lambda x: eaves.depthwise_conv(x, window, padding=1),
+            lambda x: functional.conv1d(x, window, padding=1, groups=channels),
+        ),
         "row_conv": (
             lambda x: eaves.row_conv(x, taps, lookback=1),
             lambda x: functional.conv1d(x.mT, taps, padding=1, groups=width).mT,

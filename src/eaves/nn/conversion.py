@@ -19,6 +19,7 @@ from eaves.nn.fusion.operations.head import DROPS_LOGITS
 from eaves.nn.namesake import REPLACED, Namesake
 from eaves.nn.report import check_model, survey
 from eaves.nn.rewrite import classes
+from eaves.runtime.pytorch.private import PRIVATE_NAMES, warn_of_missing_names
 
 Model = TypeVar("Model", bound=nn.Module)
 Skip = str | type[nn.Module]
@@ -67,6 +68,7 @@ def convert(
         raise ValueError(f"group={group!r} has no effect without sync=True")
     skipped = _skipped(model, skip)
     warn_of_trainer(model)
+    warn_of_missing_names()
     replay.detach(model)
 
     for name, module in model.named_modules():
@@ -88,7 +90,7 @@ def convert(
         warnings.warn(
             f"PyTorch's own layers run where Eaves cannot rewrite the code: {'; '.join(unrewritten)}", stacklevel=2
         )
-    if not graph and not any(row.converted for row in rows):
+    if not (graph or any(row.converted for row in rows)) and all(PRIVATE_NAMES.values()):
         warnings.warn("eaves.nn.convert found nothing in this model that Eaves can run", stacklevel=2)
     if report:
         print(rows)

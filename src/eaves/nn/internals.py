@@ -1,6 +1,7 @@
 """The private names of PyTorch that the modules and `convert` use. Each has a stand-in, like the runtime's."""
 
 import inspect
+import math
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -146,7 +147,7 @@ def batch_norm_uses_cudnn(x: Tensor, weight: Tensor, bias: Tensor, training: boo
 compiler_callback: Callable[[], Any] = look_up("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 """It is true inside a call of a compiled function, where the compiler looks at each Python function that starts."""
 is_jit_tracing: Callable[[], bool] = look_up("torch._C:_is_tracing", torch.jit.is_tracing)
-_count_function_modes = look_up("torch._C:_len_torch_function_stack", always)
+_count_function_modes = look_up("torch._C:_len_torch_function_stack", lambda: math.inf)
 _function_mode_at = look_up("torch._C:_get_function_stack_at", always)
 
 

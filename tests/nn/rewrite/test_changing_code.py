@@ -275,6 +275,7 @@ def test_accelerates_hooks_after_their_removal(converted_first):
 @pytest.mark.parametrize("converted_first", [False, True])
 def test_a_forward_that_accelerate_has_wrapped(converted_first):
     accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # An earlier trainer may have set it.
     accelerator, x = accelerate.Accelerator(cpu=True, mixed_precision="bf16"), images(dtype=torch.float32)
     try:
         original = accelerator.prepare(copy.deepcopy(model := stem()))

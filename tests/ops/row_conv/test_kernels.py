@@ -181,7 +181,7 @@ def test_more_channels_than_a_job_or_a_group(backend):
 @pytest.mark.parametrize("backend", ["numpy"], indirect=True)
 @pytest.mark.parametrize(
     ("width", "context", "dilation", "kernels"),
-    [(2, 200, 1, ALONG_TIME), (70, 3, 900, ALONG_TIME), (70, 13, 1, CPU), (70, 13, 5, CPU), (1, 9, 10_000, CPU)],
+    [(2, 200, 1, ALONG_TIME), (70, 3, 900, ALONG_TIME), (1, 9, 10**4, ALONG_TIME), (70, 13, 1, CPU), (70, 13, 5, CPU)],
 )
 def test_cpu_lanes_take_times_for_few_channels_or_taps(backend, width, context, dilation, kernels):
     arguments = case((2, 5000, width), context, context - 1, full=True, layout=transposed, dilation=dilation)

@@ -16,6 +16,8 @@ class Task(NamedTuple):
     """Tensors whose first axis counts the samples."""
     loss: Callable[..., Any]
     """It takes the model, or a variant of it, and then the tensors of a batch."""
+    uses_adam: bool = False
+    """Whether it is trained with fused AdamW, and not with SGD."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,12 @@ def _cifar_resnet18(batch: int, device: str) -> Task:
 
 
 def _timm(name: str, batch: int, device: str) -> Task:
-    return _imagenet(import_module("timm").create_model(name), batch, device)
+    import torch
+
+    timm = import_module("timm")
+    with torch.device(device):
+        model = timm.create_model(name)
+    return _imagenet(model, batch, device)
 
 
 def _decoder(batch: int, device: str) -> Task:
@@ -161,6 +168,72 @@ def _lfm2(batch: int, device: str) -> Task:
     return Task(model, (tokens,), _next_token_loss)
 
 
+def _language_model(name: str, batch: int, device: str, **settings: Any) -> Task:
+    """A decoder with bfloat16 weights and a tied head, on 2,048 tokens."""
+    import torch
+
+    transformers = import_module("transformers")
+    config = transformers.AutoConfig.for_model(name, **settings, tie_word_embeddings=True, use_cache=False)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tokens = torch.randint(config.vocab_size, (batch, 2048), device=device)
+    return Task(model, (tokens,), _next_token_loss, uses_adam=True)
+
+
+_llama_1b = partial(
+    _language_model,
+    "llama",
+    vocab_size=128_256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+)
+_qwen3_600m = partial(
+    _language_model,
+    "qwen3",
+    vocab_size=151_936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+)
+
+
+def _bert(batch: int, device: str) -> Task:
+    """BERT-base on 512 tokens, of which it predicts about 15%."""
+    import torch
+
+    transformers = import_module("transformers")
+    with torch.device(device):
+        model = transformers.BertForMaskedLM(transformers.BertConfig())
+        tokens = torch.randint(model.config.vocab_size, (batch, 512))
+        labels = tokens.where(torch.rand(tokens.shape) < 0.15, -100)
+    return Task(
+        model, (tokens, labels), lambda model, x, labels: model(input_ids=x, labels=labels).loss, uses_adam=True
+    )
+
+
+def _dit(batch: int, device: str) -> Task:
+    """DiT-B/2 on the latents of images of 256 by 256 pixels."""
+    import torch
+
+    with torch.device(device):
+        model = import_module("diffusers").DiTTransformer2DModel(
+            num_attention_heads=12, attention_head_dim=64, num_layers=12
+        )
+    latents = _images(batch, (4, 32, 32), model, device)
+    steps, classes = torch.randint(1000, (2, batch), device=device)
+
+    def loss(model: Any, x: Any, steps: Any, classes: Any, noise: Any) -> Any:
+        return torch.nn.functional.mse_loss(model(x, steps, classes).sample, noise)
+
+    return Task(model, (latents, steps, classes, torch.randn_like(latents)), loss)
+
+
 MODELS = {
     "resnet18": Model("torchvision", 128, _cifar_resnet18),
     # Without the zeros, ResNet-50's first steps are chaotic: PyTorch's own two layouts part ways within three.
@@ -180,4 +253,11 @@ MODELS = {
     "gpt2": Model("transformers", 16, _gpt2),
     "conformer": Model("transformers", 32, _conformer),
     "lfm2": Model("transformers", 16, _lfm2),
+    "timm_vit_b16": Model("timm", 128, partial(_timm, "vit_base_patch16_224")),
+    "timm_swin_t": Model("timm", 128, partial(_timm, "swin_tiny_patch4_window7_224")),
+    "timm_convnext_t": Model("timm", 128, partial(_timm, "convnext_tiny")),
+    "dit_b2": Model("diffusers", 128, _dit),
+    "bert_base": Model("transformers", 32, _bert),
+    "llama_1b": Model("transformers", 4, _llama_1b),
+    "qwen3_600m": Model("transformers", 4, _qwen3_600m),
 }

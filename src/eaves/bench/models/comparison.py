@@ -76,6 +76,9 @@ def _take_turns(run: ModelRun, processes: list[_Process]) -> None:
     if run.graph:
         for process in processes:
             process.call("replay_graph")
+    if run.profile:
+        for process in processes:
+            process.call("profile_step")
 
 
 def _start_worker(run: ModelRun, variant: str, caches: str | None) -> None:

@@ -8,8 +8,8 @@ from eaves.bench.models.catalog import MODELS
 from eaves.bench.tables import LONGEST_FAILURE, new_table
 from eaves.runtime import checks
 
-VARIANTS = ("eager", "compiled", "converted", "both", "replayed", "reduce-overhead")
-"""`both` is converted and then compiled. `replayed` is `graph=True`, and the last is that mode of `torch.compile`."""
+VARIANTS = ("eager", "compiled", "converted", "both", "replayed", "reduce-overhead", "no-logits", "liger")
+"""docs/bench.md says what each is."""
 COMPILED_VARIANTS = ("compiled", "both", "reduce-overhead")
 GRAPHED_VARIANTS = ("replayed", "reduce-overhead")
 DEFAULT_VARIANTS = ("eager", "compiled", "converted")
@@ -17,7 +17,7 @@ DEFAULT_VARIANTS = ("eager", "compiled", "converted")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelRun:
-    """One model under SGD: with bfloat16 autocast on a GPU, and in float32 on a CPU."""
+    """One model, with bfloat16 autocast on a GPU, and in float32 on a CPU."""
 
     model: str
     device: str
@@ -27,6 +27,8 @@ class ModelRun:
     variants: tuple[str, ...] = DEFAULT_VARIANTS
     graph: bool = False
     """Whether the step is also replayed as one CUDA graph."""
+    profile: bool = False
+    """Whether one more step is profiled."""
     jobs: int = 1
     """How many processes compile at a time."""
     warm_caches: bool = False
@@ -43,6 +45,8 @@ class ModelRun:
             raise ValueError(f"jobs must be 1 or more, not {self.jobs}")
         if self.graph and self.device != "cuda":
             raise ValueError("--graph replays a CUDA graph, so it needs --device cuda")
+        if self.device != "cuda" and (self.profile or "liger" in self.variants):
+            raise ValueError("--profile and the variant liger need --device cuda")
         if self.device != "cuda" and (graphed := set(self.variants) & set(GRAPHED_VARIANTS)):
             raise ValueError(f"the variant {min(graphed)} replays CUDA graphs, so it needs --device cuda")
 
@@ -71,6 +75,8 @@ class Measurement:
     """The second and third steps of a variant with CUDA graphs, in which it records them."""
     reserved_bytes: int | None = None
     """What PyTorch's allocator holds on a GPU. Unlike `peak_bytes`, this counts the memory of graphs."""
+    gpu_seconds: dict[str, float] | None = None
+    """The time of one step's kernels, by their kind."""
 
 
 @dataclass
@@ -110,6 +116,9 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         )
     console.print(table)
     for each in comparison.results:
+        if each.gpu_seconds:
+            parts = ", ".join(f"{kind} {seconds * 1e3:.1f}" for kind, seconds in each.gpu_seconds.items())
+            console.print(f"{each.variant}, ms on the GPU: {parts}")
         if each.failure:
             console.print(f"{each.variant} failed. {each.failure[-LONGEST_FAILURE:]}", style="red", markup=False)
 

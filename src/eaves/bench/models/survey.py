@@ -46,6 +46,8 @@ def main(
     json_file: Annotated[Path | None, typer.Option("--json", help="Write the results here.")] = None,
 ) -> None:
     """Time the variants of every model from Python, by the medians of interleaved turns."""
+    if "liger" in variants.split(","):
+        raise typer.BadParameter("Liger patches the classes that the variants share. Time it with `eaves bench`.")
     cases = {}
     for name in model.split(","):
         checks.choice("--model", name, tuple(MODELS))

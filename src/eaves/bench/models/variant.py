@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -28,14 +29,21 @@ class Variant:
         # One batch, learnt by heart, gives a loss that falls steadily and so can be compared step by step.
         self._task = MODELS[model].build(batch, device)
         self._model, self._batch = self._task.model, self._task.batch
-        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=0.003, momentum=0.9)
+        self._optimizer = (
+            torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
+            if self._task.uses_adam
+            else torch.optim.SGD(self._model.parameters(), lr=0.003, momentum=0.9)
+        )
 
     def transform(self) -> float | None:
         """Convert or compile the model, as the variant's name says. The result is the seconds of `convert`."""
         started, seconds = time.perf_counter(), None
-        if self.name in ("converted", "both", "replayed"):
-            convert(self._model, graph=self.name == "replayed")
+        if self.name in ("converted", "both", "replayed", "no-logits"):
+            convert(self._model, graph=self.name == "replayed", keep_logits=self.name != "no-logits")
             seconds = time.perf_counter() - started
+        if self.name == "liger":
+            patches = import_module("liger_kernel.transformers")
+            getattr(patches, f"apply_liger_kernel_to_{self._model.config.model_type}")(model=self._model)
         if self.name in COMPILED_VARIANTS:
             self._model = torch.compile(self._model, mode=self.name if self.name == "reduce-overhead" else None)
         return seconds

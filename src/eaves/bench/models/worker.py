@@ -10,6 +10,7 @@ import time
 
 import torch
 
+from eaves.bench.models import profile
 from eaves.bench.models.results import GRAPHED_VARIANTS, Measurement, ModelRun
 from eaves.bench.models.variant import STEPS_TO_CAPTURE, Variant, leave_default_stream
 from eaves.runtime import system
@@ -75,4 +76,9 @@ class Worker:
     def replay_graph(self) -> Measurement:
         if self.result.variant not in GRAPHED_VARIANTS:
             self.result.graph_seconds = self._variant.time_as_one_graph(min(self.run.steps, _MOST_REPLAYS))
+        return self.result
+
+    def profile_step(self) -> Measurement:
+        self.result.gpu_seconds = profile.by_kind(profile.seconds_by_kernel(self._variant.step))
+        torch.cuda.empty_cache()
         return self.result

@@ -95,7 +95,8 @@ def call_of(module_class: type) -> Call | None:
 @lru_cache(_MOST_KEPT)
 def _call_of(module_class: Any, forward: FunctionType) -> Call | None:
     helpers, names = _HELPERS.get(str(forward.__module__).partition(".")[0], ()), set(names_in(forward.__code__))
-    methods = {"forward": forward} | ({"_norm": getattr(module_class, "_norm", None)} if "_norm" in names else {})
+    methods: dict[str, Any] = {"forward": forward}
+    methods |= {"_norm": getattr(module_class, "_norm", None)} if "_norm" in names else {}
     if not all(_is_plain(method, helpers) for method in methods.values()):
         return None
     attributes = [name for name in _ATTRIBUTES if any(name in names_in(each.__code__) for each in methods.values())]
@@ -105,7 +106,7 @@ def _call_of(module_class: Any, forward: FunctionType) -> Call | None:
     def describe(module: Any, x: Any) -> WrittenNorm | None:
         if is_dynamo_compiling() or "_norm" in module.__dict__:
             return None
-        values = {name: getattr(module, name, None) for name in attributes}
+        values: dict[str, Any] = {name: getattr(module, name, None) for name in attributes}
         settings = [
             (name, _Parameter(each.shape, each.dtype) if type(each) in ORDINARY else each)
             for name, each in values.items()

@@ -77,7 +77,7 @@ class Evaluator(Constructs):
     _ignores_patches = False
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        route = self.routes.get(type(callee))
+        route: Any = self.routes.get(type(callee))
         if route is None:
             if not isinstance(callee, nn.Module):
                 return self._call_function(callee, args, kwargs)
@@ -271,7 +271,7 @@ class CompiledEvaluator(Evaluator):
         return (self._call_module if isinstance(callee, nn.Module) else self._call_function)(callee, args, kwargs)
 
     @staticmethod
-    def _function_call(callee: Any) -> Call | None:  # type: ignore[override]
+    def _function_call(callee: Any) -> Call | None:
         """The compiler can compare any function with others, but cannot ask each for its name."""
         found = [known for known in constant(callees.known_functions, None) if known.function is callee]
         return found[0] if found else None

@@ -201,7 +201,7 @@ def _replace(last: fx.Node, function: Any, x: fx.Node, *others: Any) -> None:
     inputs, steps = [x, *others], [last]
     for step in steps:
         # The other argument of `type_as` gives only its type.
-        read = [step.args[0]] if _source_of_cast(step) else step.all_input_nodes
+        read: Any = [step.args[0]] if _source_of_cast(step) else step.all_input_nodes
         steps += [each for each in read if each not in inputs and each not in steps]
     orders = [memory_order(each.shape, each.stride()) for each in (_example(x), _example(last))]
     if orders[0] != orders[1] or not _has_one_mode(min(step for step in steps if x in step.all_input_nodes), last):

@@ -25,7 +25,7 @@ def multiply_add_backward(call: Call) -> tuple[Tensor | None, ...]:
     dz = activation.pytorch.backward(torch, dy if factor is None else dy * factor, z, activation.slope)
     dfactor = None if wanted.factor is None else dy * activation.pytorch.forward(torch, z, activation.slope)
 
-    def summed(terms: Tensor, form: Any) -> Tensor:
+    def summed(terms: Any, form: Any) -> Tensor:
         total = terms.sum_to_size(gradient_shape(form, dy.shape)).to(form.dtype, copy=True)
         return _in_order(call.options, total) if total.shape == dy.shape else total.contiguous()
 

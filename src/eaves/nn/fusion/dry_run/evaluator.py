@@ -135,7 +135,7 @@ class DryEvaluator(DryWindow, Evaluator):
 
     _call_unseen = result_of_unseen
 
-    def _is_better_left_alone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:  # type: ignore[override]
+    def _is_better_left_alone(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
 
     def _minds_writes(self) -> bool:
@@ -152,7 +152,7 @@ class DryEvaluator(DryWindow, Evaluator):
     def _layer_of(self, module_class: type) -> Call | None:  # type: ignore[override]
         return callees.layer_of(module_class)
 
-    def _is_wanted(self, function: Any) -> bool:  # type: ignore[override]
+    def _is_wanted(self, function: Any) -> bool:
         return callees.may_rewrite(function) if self._as_if_converted else callees.is_wanted(function)
 
     def _wants_helper(self, function: Any) -> bool:

@@ -30,7 +30,7 @@ def look_up(name: str, stand_in: Any = None, *, needs_cuda: bool = False) -> Any
 
 @cache
 def warn_of_missing_names() -> None:
-    """The first call on tensors does this. At import, a filter that makes warnings errors would make it fatal."""
+    """`convert` or the first call on tensors warns. At import, a filter could turn the warning into a fatal error."""
     if missing := [name for name, is_present in PRIVATE_NAMES.items() if not is_present]:
         message = f"PyTorch {torch.__version__} lacks {', '.join(missing)}, so Eaves takes a slower route"
         warnings.warn(message, stacklevel=2)
