@@ -22,7 +22,7 @@ from eaves.runtime.pytorch.routing import ORDINARY
 NEEDS_LARGE_INPUT = "_eaves_needs_large_input"
 """The attribute of a derived class whose entries serve only these rules."""
 
-FEWEST_ELEMENTS: dict[str, float] = {"cpu": 1 << 16, "cuda": math.inf}
+FEWEST_ELEMENTS: dict[str, float] = {"cpu": 1 << 16, "cuda": 1 << 22}
 """The size from which an input is large. An infinite one turns the rules off on that device."""
 _ELEMENTS_OF_A_TOKEN = 1024
 """An input of integers is taken for tokens, each of which becomes a vector of about this width."""

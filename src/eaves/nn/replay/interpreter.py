@@ -15,7 +15,8 @@ from eaves.nn.fusion import transformers
 from eaves.nn.fusion.evaluator import Evaluator
 from eaves.nn.fusion.graph import Value
 from eaves.nn.replay import written_steps
-from eaves.nn.replay.program import CHECKPOINT, Program
+from eaves.nn.replay.nodes import CHECKPOINT
+from eaves.nn.replay.program import Program
 
 
 def run(program: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

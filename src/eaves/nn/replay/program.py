@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from eaves.nn.replay import internals
+from eaves.nn.replay.attention import drop_needless_masks
 from eaves.nn.replay.errors import NotWhole
+from eaves.nn.replay.nodes import CHECKPOINT, example_of
 from eaves.nn.replay.simplify import simplify
-
-CHECKPOINT = "tag_activation_checkpoint"
 
 _PURE_PACKAGES = ("torch.", "_operator.", "builtins.", "math.", "einops.")
 """The functions of these packages read nothing but their arguments and PyTorch's own modes."""
@@ -45,6 +45,7 @@ class Program:
                 for node in each.graph.nodes:
                     self._admit(node)
                 simplify(each.graph)
+        drop_needless_masks(graph)
         self.inputs: list[Tensor] = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         """Dynamo's stand-ins, which have shapes and types but no data."""
         returned: Any = graph.graph.output_node().args[0]
@@ -72,10 +73,6 @@ class Program:
             if data and not nodes:
                 with torch.inference_mode(False):
                     self.constants[node] = torch.tensor(data[0], dtype=example.dtype, device=self.device)
-
-
-def example_of(node: object) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
 def where(stack: Sequence[tuple[str, Any]]) -> str:

@@ -17,6 +17,7 @@ from eaves.nn.fusion.operations.elementwise import to_autocast_type
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay import internals
+from eaves.nn.replay.nodes import example_of
 from eaves.ops import fused
 from eaves.runtime.view import memory_order
 
@@ -28,7 +29,7 @@ _NORMALIZE_EPS = 1e-12
 def gather(graph: fx.Graph) -> None:
     for find in (_rms_norm, _channel_norm, _rotary_embedding, _shared_cast):
         for node in list(graph.nodes):
-            example = _example(node)
+            example = example_of(node)
             if node.users and _is_steady(node) and example.numel() and transformers.are_on(example.device.type):
                 find(node)
 
@@ -54,7 +55,9 @@ def _rms_norm(product: fx.Node) -> None:
                 continue
         for mean, eps in _either_way(total, "add"):
             match _arguments(mean, "mean", "dim", "keepdim"):
-                case [squares, int(axis), True] if isinstance(eps, float) and _example(squares).dtype is not torch.half:
+                case [squares, int(axis), True] if (
+                    isinstance(eps, float) and example_of(squares).dtype is not torch.half
+                ):
                     match _arguments(squares, "pow"), _arguments(squares, "square"):
                         case ([squared, 2], _) | (_, [squared]) if _narrowest(squared) is _narrowest(x):
                             return _replace_norm(_narrowest(x), product, axis, eps)
@@ -64,8 +67,8 @@ def _rms_norm(product: fx.Node) -> None:
 def _channel_norm(unit: fx.Node) -> None:
     """`normalize(x) * sqrt(channels)`, which is an RMS norm whose eps is next to nothing."""
     match _arguments(unit, "normalize", "dim"):
-        case [x, int(axis)] if "dim" in unit.kwargs and _example(x).dtype is not torch.half:
-            width, last = _example(x).shape[axis], _after_casts(unit)
+        case [x, int(axis)] if "dim" in unit.kwargs and example_of(x).dtype is not torch.half:
+            width, last = example_of(x).shape[axis], _after_casts(unit)
             for _, scale in _either_way(_only_user(last), "mul"):
                 if isinstance(scale, float) and math.isclose(scale, width**0.5, rel_tol=1e-12):
                     return _replace_norm(_narrowest(x), _only_user(last), axis, _NORMALIZE_EPS**2 / width)
@@ -73,13 +76,13 @@ def _channel_norm(unit: fx.Node) -> None:
 
 
 def _replace_norm(x: fx.Node, last: fx.Node, axis: int, eps: float) -> None:
-    example = _example(x)
+    example = example_of(x)
     axis, parameters = axis % example.ndim, []
     channels = [length if each == axis else 1 for each, length in enumerate(example.shape)]
     for name in ("mul", "add"):
         last, parameter = _after_casts(last), None
         for first, second in _either_way(_only_user(last), name):
-            is_vector = _is_steady(second) and _padded(_example(second), example.ndim) == channels
+            is_vector = _is_steady(second) and _padded(example_of(second), example.ndim) == channels
             if first is last and (is_vector or (name == "add" and second == 0)):
                 last, parameter = _only_user(last), second if is_vector else None
                 break
@@ -87,7 +90,7 @@ def _replace_norm(x: fx.Node, last: fx.Node, axis: int, eps: float) -> None:
     last = _after_casts(last)
     if _is_steady(x) and SMALLEST_EPS <= eps <= 1 and (axis or example.ndim == 1):
         kept_axis = None if axis == example.ndim - 1 else axis
-        _replace(last, written_rms_norm, x, *parameters, eps, kept_axis, example.dtype, _example(last).dtype)
+        _replace(last, written_rms_norm, x, *parameters, eps, kept_axis, example.dtype, example_of(last).dtype)
 
 
 def _rotary_embedding(total: fx.Node) -> None:
@@ -95,7 +98,7 @@ def _rotary_embedding(total: fx.Node) -> None:
     terms = [_arguments(term, "mul") for term in _arguments(total, "add") or ()]
     match terms:
         case [[x, cos], [turned, sin]] if all(map(_is_steady, (x, cos, sin))):
-            example, tables = _example(x), [_example(cos), _example(sin)]
+            example, tables = example_of(x), [example_of(cos), example_of(sin)]
         case _:
             return
     match _arguments(turned, "cat", "dim"):
@@ -108,7 +111,7 @@ def _rotary_embedding(total: fx.Node) -> None:
     takes_tables = all(not table.requires_grad and fused.can_rotate(example, table.shape) for table in tables)
     if are_halves and takes_tables and example.device.type == sizes.DEVICE_TYPE:
         last = _after_casts(total)
-        _replace(last, fused.rotate, x, cos, sin, _example(last).dtype)
+        _replace(last, fused.rotate, x, cos, sin, example_of(last).dtype)
 
 
 def _shared_cast(x: fx.Node) -> None:
@@ -117,9 +120,9 @@ def _shared_cast(x: fx.Node) -> None:
     are_linear = all(
         each.target is functional.linear and each.args[:1] == (x,) and x not in each.args[1:] for each in layers
     )
-    if len(layers) < 2 or not are_linear or _example(x).dtype is not torch.float32:
+    if len(layers) < 2 or not are_linear or example_of(x).dtype is not torch.float32:
         return
-    if all(_example(each).dtype in HALVES for each in layers) and _has_one_mode(layers[0], layers[-1]):
+    if all(example_of(each).dtype in HALVES for each in layers) and _has_one_mode(layers[0], layers[-1]):
         with x.graph.inserting_before(layers[0]):
             cast = x.graph.call_function(to_autocast_type, (x,))
         for layer in layers:
@@ -129,13 +132,9 @@ def _shared_cast(x: fx.Node) -> None:
 # Reading and editing the graph.
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
 def _is_steady(node: Any) -> bool:
     """Whether a node is a tensor of floats that nothing in the graph writes to."""
-    example = _example(node)
+    example = example_of(node)
     return isinstance(example, Tensor) and example.dtype in _FLOATS and internals.version_of(example) == 0
 
 
@@ -175,7 +174,8 @@ def _narrowest(node: Any) -> Any:
     """The tensor behind any casts that lose nothing."""
     source = _source_of_cast(node)
     is_exact = (
-        source is not None and torch.promote_types(_example(source).dtype, _example(node).dtype) is _example(node).dtype
+        source is not None
+        and torch.promote_types(example_of(source).dtype, example_of(node).dtype) is example_of(node).dtype
     )
     return _narrowest(source) if is_exact else node
 
@@ -203,7 +203,7 @@ def _replace(last: fx.Node, function: Any, x: fx.Node, *others: Any) -> None:
         # The other argument of `type_as` gives only its type.
         read: Any = [step.args[0]] if _source_of_cast(step) else step.all_input_nodes
         steps += [each for each in read if each not in inputs and each not in steps]
-    orders = [memory_order(each.shape, each.stride()) for each in (_example(x), _example(last))]
+    orders = [memory_order(each.shape, each.stride()) for each in (example_of(x), example_of(last))]
     if orders[0] != orders[1] or not _has_one_mode(min(step for step in steps if x in step.all_input_nodes), last):
         return
     with last.graph.inserting_before(last):
