@@ -15,7 +15,7 @@ from eaves.nn.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatch
 from eaves.nn.fusion import obstacles
 from eaves.nn.fusion.blocks import fuse, unfuse
 from eaves.nn.fusion.callees import SKIPPED, is_layer
-from eaves.nn.fusion.operations.head import DROPS_LOGITS
+from eaves.nn.fusion.graph import MAY_DEFER
 from eaves.nn.namesake import REPLACED, Namesake
 from eaves.nn.report import check_model, survey
 from eaves.nn.rewrite import classes
@@ -125,7 +125,7 @@ def revert(model: Model) -> Model:
 def _reset(module: nn.Module) -> None:
     unfuse(module)
     vars(module).pop(SKIPPED, None)
-    vars(module).pop(DROPS_LOGITS, None)
+    vars(module).pop(MAY_DEFER, None)
     stored.forget_old_marks(vars(module))
 
 
@@ -135,7 +135,7 @@ def _mark_heads(model: nn.Module, skipped: set[nn.Module]) -> None:
         warnings.warn("keep_logits=False has no effect: this is no language model of transformers", stacklevel=3)
     for module, head in heads.items():
         if head not in skipped:
-            vars(module)[DROPS_LOGITS] = vars(head)[DROPS_LOGITS] = True
+            vars(module)[MAY_DEFER] = vars(head)[MAY_DEFER] = True
 
 
 def _become_namesake(layer: nn.Module) -> None:

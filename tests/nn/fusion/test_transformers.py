@@ -93,6 +93,24 @@ def test_steps_run_as_one(as_if_large, forward, kernels):
     torch.testing.assert_close(second_derivative(converted[0]), second_derivative(original[0]))
 
 
+@pytest.mark.parametrize(("order", "dim"), [((2, 0, 3, 1, 4), 0), ((0, 3, 2, 1, 4), 2), ((4, 2, 1, 0, 3), 1)])
+def test_unbound_parts_give_a_gradient_in_memory_order(as_if_large, order, dim):
+    strides = []
+
+    def forward(self, x):
+        packed = self.norm(x).reshape(2, 3, 2, 2, 2)
+        packed.register_hook(lambda gradient: strides.append(gradient.is_contiguous()))
+        first, second = packed.permute(*order).unbind(dim)
+        return first, first * second
+
+    model = type("Custom", (Steps,), {"forward": forward})()
+    original, converted = (each.to(as_if_large) for each in original_and_converted(model))
+    x = torch.randn(2, 3, WIDTH, dtype=torch.float64, device=as_if_large)
+    compare(original, converted, x)
+    assert sorted(strides) == [False, True]
+    assert converted(x)[0].stride() == original(x)[0].stride()
+
+
 def modeling(name):
     return pytest.importorskip(f"transformers.models.{name}.modeling_{name}")
 

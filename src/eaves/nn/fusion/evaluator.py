@@ -17,8 +17,7 @@ from eaves.nn.fusion.callees import SKIPPED
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
 from eaves.nn.fusion.constructs import BoundMethod, Constructs, Helper
-from eaves.nn.fusion.graph import Operation, Value
-from eaves.nn.fusion.operations import head
+from eaves.nn.fusion.graph import MAY_DEFER, Operation, Value, is_deferred
 from eaves.nn.fusion.routes import route_of
 from eaves.nn.internals import is_bare
 from eaves.nn.rewrite import entries, functions
@@ -45,9 +44,9 @@ def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
         evaluator = Evaluator()
         evaluator.in_transformer = is_of_transformer
     if not evaluator.is_active():
-        if not (context.is_under_original_code() and args and head.DROPS_LOGITS in getattr(args[0], "__dict__", ())):
+        if not (context.is_under_original_code() and args and MAY_DEFER in getattr(args[0], "__dict__", ())):
             return function(*args, **kwargs)
-        evaluator = HeadEvaluator()
+        evaluator = DeferringEvaluator()
     try:
         return evaluator.value(evaluator.enter(function, args, kwargs))
     finally:
@@ -168,8 +167,11 @@ class Evaluator(Constructs):
                     return result
         elif args and isinstance(args[0], nn.Module) and self._gets_a_module(type(callee).__call__, args):
             return self.enter(type(callee).__call__, (callee, *args), kwargs)
-        elif "logits" in kwargs:
-            kwargs = head.without_logits(callee, kwargs)
+        elif kwargs and isinstance(callee, type):
+            kwargs = {
+                field: None if is_deferred(each) and each.pending.is_left_out_of(callee, field) else each
+                for field, each in kwargs.items()
+            }
         return self.run(callee, args, kwargs)
 
     def _wants_helper(self, function: Any) -> bool:
@@ -285,9 +287,9 @@ class CompiledEvaluator(Evaluator):
         return super()._call_function(callee, args, kwargs)
 
 
-class HeadEvaluator(CompiledEvaluator):
-    """Replay traces the original code, and fuses afterwards. Logits would be an output of that trace, so a language
-    model that drops them is traced under this evaluator, which takes only its head and enters none of its blocks."""
+class DeferringEvaluator(CompiledEvaluator):
+    """Replay traces the original code, and fuses afterwards. A result that nobody needs would be an output of that
+    trace. So a model that may defer one is traced under this evaluator, which takes only that, and enters no block."""
 
     _is_wanted = staticmethod(lambda function: False)
 
@@ -295,5 +297,5 @@ class HeadEvaluator(CompiledEvaluator):
         return True
 
     def offer(self, operation: Operation) -> Any:
-        is_taken = type(operation) is head.Head or head.is_deferred(operation.x) or head.is_deferred(operation.other)
+        is_taken = operation.defers or is_deferred(operation.x) or is_deferred(operation.other)
         return super().offer(operation) if is_taken else None

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 SHARED = "its result has another consumer"
 """The commonest obstacle to a fusion."""
+MAY_DEFER = "_eaves_may_defer"
+"""The attribute of a model, and of its layer, whose operation `defers`."""
 
 
 class Value:
@@ -41,6 +43,10 @@ def is_private(operand: Any) -> bool:
     return type(operand) is Value and not operand.is_shared
 
 
+def is_deferred(operand: Any) -> bool:
+    return type(operand) is Value and operand.pending is not None and operand.pending.defers
+
+
 class Operation:
     """One call of a layer, function or operator of PyTorch that Eaves knows.
 
@@ -56,6 +62,8 @@ class Operation:
     """The function's name, if it runs on Eaves' kernels and so has a row in `summary`."""
     waits: ClassVar[bool] = False
     """Whether the window holds it back, so that rules can fuse later operations with it."""
+    defers: ClassVar[bool] = False
+    """Whether a rule holds it back until its result is needed, which may be never."""
     overtakes: ClassVar[bool] = False
     """Whether it should run before pending operations that let it, rather than force them."""
     is_pure: ClassVar[bool] = False
@@ -87,6 +95,10 @@ class Operation:
 
     def lets_pass(self, reads: tuple[Tensor | None, ...]) -> bool:
         """Whether a pending operation should go on waiting while a later one reads these tensors."""
+        return False
+
+    def is_left_out_of(self, result_class: type, field: str) -> bool:
+        """Whether this field of a new object gets None in the place of a deferred operation's result."""
         return False
 
 

@@ -4,7 +4,6 @@ PyTorch runs each such step as one cheap call. So a block that has no other fusi
 input is large, and a step that waits for the host, as those of `generate` do, gets no slower.
 """
 
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +21,8 @@ from eaves.runtime.pytorch.routing import ORDINARY
 NEEDS_LARGE_INPUT = "_eaves_needs_large_input"
 """The attribute of a derived class whose entries serve only these rules."""
 
-FEWEST_ELEMENTS: dict[str, float] = {"cpu": 1 << 16, "cuda": 1 << 22}
-"""The size from which an input is large. An infinite one turns the rules off on that device."""
+FEWEST_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 22}
+"""The size from which an input is large."""
 _ELEMENTS_OF_A_TOKEN = 1024
 """An input of integers is taken for tokens, each of which becomes a vector of about this width."""
 
@@ -45,13 +44,9 @@ def at_any_size() -> Iterator[None]:
         _CAPTURE.is_on = was_on
 
 
-def are_on(device_type: str) -> bool:
-    return FEWEST_ELEMENTS.get(device_type, math.inf) < math.inf
-
-
 def takes(x: Any) -> bool:
     """Whether the rules serve a tensor at all. The compiler fuses these steps by itself."""
-    return not is_dynamo_compiling() and has_kernels(x) and x.numel() > 0 and are_on("cuda" if x.is_cuda else "cpu")
+    return not is_dynamo_compiling() and has_kernels(x) and x.numel() > 0
 
 
 def is_large(x: Any) -> bool:
@@ -59,7 +54,7 @@ def is_large(x: Any) -> bool:
 
 
 def is_large_on_gpu(x: Any) -> bool:
-    return is_large(x) and x.device.type == sizes.DEVICE_TYPE
+    return is_large(x) and ("cuda" if x.is_cuda else "cpu") == sizes.DEVICE_TYPE
 
 
 def is_better_left_alone(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from eaves.nn.fusion import sizes, transformers
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.operations.elementwise import to_autocast_type
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
 from eaves.nn.inputs import HALVES
@@ -30,7 +30,7 @@ def gather(graph: fx.Graph) -> None:
     for find in (_rms_norm, _channel_norm, _rotary_embedding, _shared_cast):
         for node in list(graph.nodes):
             example = example_of(node)
-            if node.users and _is_steady(node) and example.numel() and transformers.are_on(example.device.type):
+            if node.users and _is_steady(node) and example.numel():
                 find(node)
 
 

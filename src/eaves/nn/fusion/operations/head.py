@@ -7,12 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from eaves.nn.fusion import calls
-from eaves.nn.fusion.graph import Operation, Value
+from eaves.nn.fusion.graph import Operation, is_deferred
 from eaves.nn.inputs import has_kernels, is_ordinary
 from eaves.runtime.pytorch.tensors import autocast_type
-
-DROPS_LOGITS = "_eaves_drops_logits"
-"""The attribute that `keep_logits=False` gives a language model and its head."""
 
 
 class Step(NamedTuple):
@@ -25,6 +22,7 @@ class Step(NamedTuple):
 class Head(Operation):
     """A linear layer, and the `steps` on its result. It is deferred, and runs only if some code needs the logits."""
 
+    defers = True
     steps: tuple[Step, ...] = ()
     records: bool = False
     half: torch.dtype | None = None
@@ -45,6 +43,10 @@ class Head(Operation):
 
     def has_same_modes(self) -> bool:
         return self.records == torch.is_grad_enabled() and self.half == autocast_type(self.x)
+
+    def is_left_out_of(self, result_class: type, field: str) -> bool:
+        """An output class of `transformers` gets no logits if the loss did not need them."""
+        return self.has_loss and field == "logits" and hasattr(result_class, "to_tuple")
 
     def scale_and_softcap(self) -> tuple[float, float | None]:
         """The steps as `softcap * tanh(scale * logits / softcap)`, or without a tanh as `scale * logits`."""
@@ -70,16 +72,6 @@ class OnLogits(Operation):
 
     def __init__(self, x: Any, method: str, other: Any = None) -> None:
         self.x, self.method, self.other = x, method, other
-
-
-def is_deferred(operand: Any) -> bool:
-    return type(operand) is Value and type(operand.pending) is Head
-
-
-def without_logits(callee: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of a call. An output class of `transformers` gets None for logits that the loss did not need."""
-    logits, is_output = kwargs["logits"], isinstance(callee, type) and hasattr(callee, "to_tuple")
-    return {**kwargs, "logits": None} if is_output and is_deferred(logits) and logits.pending.has_loss else kwargs
 
 
 def _describe(method: str) -> calls.Describe:

@@ -53,11 +53,6 @@ class LayerNorm(WithEpilogue):
     def __init__(self, x: Any, settings: Settings) -> None:
         self.x, self.settings = x, settings
 
-    def obstacle(self) -> str | None:
-        weight = self.settings.weight
-        is_off = type(weight) in ORDINARY and weight.is_cuda and not transformers.are_on("cuda")
-        return "the rules for transformers are off on this device" if is_off else None
-
     def fits(self, x: Any) -> bool:
         """Whether x is large, and neither Eaves nor PyTorch would raise."""
         shape, weight, bias, eps, centres, _ = self.settings

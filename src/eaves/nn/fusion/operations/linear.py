@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from eaves.nn import internals
 from eaves.nn.fusion import calls
-from eaves.nn.fusion.graph import Operation
-from eaves.nn.fusion.operations.head import DROPS_LOGITS, Head
+from eaves.nn.fusion.graph import MAY_DEFER, Operation
+from eaves.nn.fusion.operations.head import Head
 from eaves.runtime.pytorch.routing import ORDINARY
 
 
@@ -58,7 +58,7 @@ def convolution_of(function: Callable[..., Tensor], module: Any, input: Any) -> 
 
 
 def _of_module(module: nn.Linear, input: Any) -> Operation:
-    kind = Head if DROPS_LOGITS in module.__dict__ and module.training else Linear
+    kind = Head if MAY_DEFER in module.__dict__ and module.training else Linear
     return kind(input, *internals.weight_and_bias(module))
 
 

@@ -16,6 +16,7 @@ from eaves.nn.fusion.rules.pooling import FasterPool
 from eaves.nn.fusion.rules.residual import FuseResidual
 from eaves.nn.fusion.rules.result_type import ResultForConsumer
 from eaves.nn.fusion.rules.squeeze_excitation import Gate, MeanWithViewGradient
+from eaves.nn.fusion.rules.unbind import UnbindInMemoryOrder
 from eaves.nn.fusion.rules.waiting import ActivationWaits, LinearWaits, ProductWaits, SumWaits
 
 RULES: tuple[Rule, ...] = (
@@ -43,6 +44,7 @@ RULES: tuple[Rule, ...] = (
     ScaleIntoAdd(),
     TypeForLinear(),
     CastOnce(),
+    UnbindInMemoryOrder(),
     SumWaits(),
     ProductWaits(),
     ActivationWaits(),

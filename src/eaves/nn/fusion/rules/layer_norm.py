@@ -33,7 +33,7 @@ class SumIntoNorm(Rule):
     producer, consumers, for_transformers = Sum, (LayerNorm,), True
 
     def obstacle(self, value: Value, operation: LayerNorm) -> str | None:
-        return SHARED if value.is_shared and not value.is_hidden else operation.obstacle()
+        return SHARED if value.is_shared and not value.is_hidden else None
 
     def fits(self, value: Value, operation: LayerNorm) -> bool:
         wider, narrower = _wider_first(value.pending)
