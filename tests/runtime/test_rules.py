@@ -224,7 +224,8 @@ def test_other_devices_get_the_decomposition_and_one_warning(device, words):
     from eaves.runtime.gpu import nvrtc
     from eaves.runtime.pytorch import routing
 
-    tensor = SimpleNamespace(is_cpu=False, is_meta=False, device=SimpleNamespace(type=device, index=99))
+    flags = {"is_cpu": False, "is_meta": False, "is_cuda": device == "cuda"}
+    tensor = SimpleNamespace(**flags, device=SimpleNamespace(type=device, index=99), get_device=lambda: 99)
     with (
         mock.patch.dict(sys.modules, {"cuda.pathfinder": None}),
         mock.patch.object(nvrtc, "_library", nvrtc._library.__wrapped__),

@@ -36,6 +36,7 @@ def overwritten(places, x):
 MASKS = {
     "everything": (lambda places, x: places[:, None] >= 0, (False, None, None)),
     "causal": (lambda places, x: places[:, None] >= places, (False, True, None)),
+    "equal": (lambda places, x: (places[:, None] >= 0) == (places >= 0), (False, None, None)),
     "window": (lambda places, x: (places[:, None] >= places) & (places[:, None] - places < 2), (True, None, None)),
     "of the input": (lambda places, x: (places[:, None] >= places) | (x[:, 0] > 1), (True, None, None)),
     "overwritten": (overwritten, (True, None, None)),

@@ -113,7 +113,8 @@ def test_a_setting_changes_once_and_then_at_every_step(device, is_global, record
         return seen
 
     model = compare(Net(lambda self, x: self.K * K * self.body(x), K=1.0, body=block()), loop, device)
-    assert re.search(r"keeps changing: `.*K.* == 0.01` at .*test_guards.py:\d+", status(model).reason)
+    line = r" at .*test_guards.py:\d+" if torch.__version__ >= (2, 9) else ""  # PyTorch 2.8 notes none for a float.
+    assert re.search(rf"keeps changing: `.*K.* == 0.01`{line}", status(model).reason)
     assert status(model, "body").replayed
     assert len(recordings) == 5  # The model has four, and its block has one.
 

@@ -250,3 +250,12 @@ def test_a_frozen_layer_keeps_its_memory_order_under_a_broadcast_gradient(torch_
     (dx,) = torch.autograd.grad(traced(x) if compiles else layer(x).sum(), x)
     assert dx.stride() == x.stride()
     assert (dx == 0.5).all()
+
+
+def test_a_weight_keeps_its_hook_under_a_checkpoint():
+    weight, calls = torch.ones(3, requires_grad=True), []
+    weight.register_hook(calls.append)
+    for _ in range(2):
+        y = torch.utils.checkpoint.checkpoint(eaves.batch_norm, torch.randn(4, 3), weight=weight, use_reentrant=False)
+        y.sum().backward()
+    assert len(calls) == 2

@@ -16,7 +16,9 @@ from eaves.runtime.pytorch import private  # noqa: E402
 
 # PyTorch itself needs its private names, so each is hidden from the look-up alone. Forks share the cost of its import.
 WITHOUT_EACH = """
-import builtins, copy, os, pkgutil, sys, warnings, torch
+import os
+os.environ["OMP_NUM_THREADS"] = "1"  # After `set_num_threads`, PyTorch 2.8 cannot run backward in a fork.
+import builtins, copy, pkgutil, sys, warnings, torch
 from torch import nn
 
 def steps(model):
@@ -40,7 +42,6 @@ def without(hidden, resolve=pkgutil.resolve_name, has=hasattr):
     torch.testing.assert_close(found, steps(model))
     print(hidden, flush=True)
 
-torch.set_num_threads(1)
 import torch._dynamo, eaves  # Neither looks up a private name, so the forks share them too.
 eaves.softmax([1.0])
 steps(nn.Sequential(nn.Identity(), nn.BatchNorm1d(4)).double()) if DEVICE == "cpu" else None

@@ -19,6 +19,7 @@ _REPEATABLE = frozenset(
     (
         *("arange", "ones", "new_ones", "getitem", "unsqueeze", "expand", "to"),
         *("add", "sub", "diff", "cumsum", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "tril"),
+        *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__and__", "__or__"),
     )
 )
 """The steps from which masks are made. Each gives the same result at every call."""

@@ -10,7 +10,12 @@ from eaves.runtime import symbolic
 from eaves.runtime.operation import Backward, Operation
 from eaves.runtime.pytorch import versions
 from eaves.runtime.pytorch.codegen import define
-from eaves.runtime.pytorch.private.autograd import HAS_CONTEXT_SLOTS, autograd_function, saved_tensors_hooks
+from eaves.runtime.pytorch.private.autograd import (
+    HAS_CONTEXT_SLOTS,
+    autograd_function,
+    keep_gradient_hooks,
+    saved_tensors_hooks,
+)
 from eaves.runtime.signature import Call, Run
 
 Names = tuple[str | None, ...]
@@ -117,6 +122,7 @@ class Recorder:
             f"options, noted, {_tuple(held)} = ctx.kept",
             f"{_tuple(saved)} = saved = ctx.saved_tensors",
             "if noted:",
+            "    keep_hooks(ctx, saved)",
             "    check(noted, saved)",
             f"made = {call}" if len(backward.operation.results) > 1 else f"made = ({call},)",
             gradients(gradient),
@@ -129,6 +135,7 @@ class Recorder:
         ]
 
         namespace = {"hooks": saved_tensors_hooks, "note": versions.note, "check": versions.check}
+        namespace["keep_hooks"] = keep_gradient_hooks
         namespace["operator"] = self._operators[backward.operation.name]
         incoming = ", ".join(f"d{name}" for name in outputs or differentiable)
         forward = _define("forward", "ctx, pending, *_", forward_lines, namespace)

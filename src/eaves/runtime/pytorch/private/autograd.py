@@ -1,6 +1,6 @@
 """Autograd's hooks on saved tensors, and the cheapest form of an `autograd.Function`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,16 @@ def has_saved_tensors_hooks() -> bool:
     return saved_tensors_hooks(True) is not None
 
 
+def keep_gradient_hooks(ctx: Any, unpacked: Sequence[Any]) -> None:
+    """PyTorch 2.8 removes a parameter's hooks when Python frees what a saved-tensors hook has unpacked for it.
+
+    A view makes autograd the last owner of that tensor, in the place of Python.
+    """
+    if _UNPACKING_REMOVES_HOOKS:
+        ctx.views = [each.view_as(each) for each in unpacked if getattr(each, "requires_grad", False) and each.is_leaf]
+
+
+_UNPACKING_REMOVES_HOOKS = torch.__version__ < "2.11"
 _HAS_BACKWARD_CLASS = look_up("torch.autograd:Function._backward_cls") is not None
 
 
