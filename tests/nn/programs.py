@@ -60,7 +60,8 @@ class Gate(nn.Module):
 
 class Wrapped(nn.Module):
     def forward(self, x):
-        return F.hardswish(x)
+        # PyTorch's hardswish cannot be the reference: on CUDA it has float32's 1/6, also in float64.
+        return F.gelu(x, approximate="tanh")
 
 
 class Fails(nn.Module):
