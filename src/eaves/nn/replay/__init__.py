@@ -6,8 +6,8 @@ A call goes through these files in turn:
   `conditions.py` tells it which calls are alike, and which can never be replayed.
 - `trace.py` has Dynamo turn the code into a graph of operations. Dynamo guards what the code read and repeats what it
   wrote, and `code_guard.py` guards the code itself.
-- `program.py` checks that a CUDA graph can stand for those operations, `simplify.py` edits a few of them, and
-  `interpreter.py` runs them with the fusions of `convert`.
+- `program.py` checks that a CUDA graph can stand for those operations, `simplify.py` and `attention.py` edit a few
+  of them, and `interpreter.py` runs them with the fusions of `convert`.
 - `captures.py` chooses the memory pool, and `capture.py` records forward and backward in it.
 - `call.py` launches a capture and joins its results to autograd.
 
