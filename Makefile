@@ -5,12 +5,16 @@ BIN := .venv/bin
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: api demo test
 
 # Trains on handwritten digits with NumPy arrays, then times one workload of each layer.
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 	$(BIN)/eaves bench --device numpy --peers numpy softmax-attention lrn-alexnet-1 bn-resnet-56 rowconv-speech
+
+# The API reference, as a site in build/api.
+api: .venv/installed-docs
+	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api eaves eaves.nn eaves.distributed eaves.compat
 
 # The workers share the cores, so their idle OpenMP threads must sleep. The references make many large temporary
 # arrays, so malloc keeps freed memory.

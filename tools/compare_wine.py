@@ -1,4 +1,6 @@
-"""Compare the CPU kernels' speed under Wine with that on Linux: `EAVES_WINE=/tmp/wine python tools/compare_wine.py`.
+"""Compare the CPU kernels' speed under Wine with that on Linux, on arrays of some megabytes.
+
+    EAVES_WINE=/tmp/wine python tools/compare_wine.py 64
 
 The two systems take turns, and each call's least time counts. Results go to arrays that exist already, since a fresh
 one would measure Wine's page faults. The norms' backward has no `out`, so it makes only the weight's gradient.
@@ -19,7 +21,7 @@ import numpy as np
 import eaves
 
 ROUNDS, SECONDS = 4, 2.0
-SHAPE = (32, 64, 1024)
+SHAPE = (4 * int(sys.argv[1]), 64, 1024)
 
 
 def calls():
@@ -59,8 +61,9 @@ def least_seconds(calls):
 
 def compare():
     pythons = sys.executable, Path(__file__).parents[1] / ".ci" / "wine"
+    arguments = __file__, sys.argv[1], "measure"
     rounds = [
-        [json.loads(subprocess.check_output([python, __file__, "measure"]).splitlines()[-1]) for python in pythons]
+        [json.loads(subprocess.check_output([python, *arguments]).splitlines()[-1]) for python in pythons]
         for _ in range(ROUNDS)
     ]
     linux, wine = ({name: min(run[name] for run in runs) for name in runs[0]} for runs in zip(*rounds, strict=True))
@@ -71,7 +74,7 @@ def compare():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["measure"]:
+    if sys.argv[2:] == ["measure"]:
         print(json.dumps(least_seconds(calls())))
     else:
         compare()

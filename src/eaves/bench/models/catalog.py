@@ -234,6 +234,70 @@ def _dit(batch: int, device: str) -> Task:
     return Task(model, (latents, steps, classes, torch.randn_like(latents)), loss)
 
 
+def _deeplab(batch: int, device: str) -> Task:
+    import torch
+
+    model = import_module("torchvision").models.segmentation.deeplabv3_resnet50(weights_backbone=None)
+    tensors = _images(batch, (3, 512, 512), model, device), torch.randint(21, (batch, 512, 512), device=device)
+    return Task(model, tensors, lambda model, x, labels: torch.nn.functional.cross_entropy(model(x)["out"], labels))
+
+
+def _segformer(batch: int, device: str) -> Task:
+    """SegFormer-B2 for the 150 classes of ADE20K."""
+    import torch
+
+    transformers = import_module("transformers")
+    sizes = {"depths": [3, 4, 6, 3], "hidden_sizes": [64, 128, 320, 512], "decoder_hidden_size": 768}
+    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes, num_labels=150))
+    tensors = _images(batch, (3, 512, 512), model, device), torch.randint(150, (batch, 512, 512), device=device)
+    return Task(model, tensors, lambda model, x, labels: model(pixel_values=x, labels=labels).loss)
+
+
+def _fcos(batch: int, device: str) -> Task:
+    """The detector without its own loss, which waits for the GPU. It learns to predict zeros."""
+    from eaves.bench.models import networks
+
+    def loss(model: Any, images: Any) -> Any:
+        return sum(prediction.float().square().mean() for prediction in model(images).values())
+
+    detector = import_module("torchvision").models.detection.fcos_resnet50_fpn(weights_backbone=None)
+    model = networks.Predictions(detector.backbone, detector.head)
+    return Task(model, (_images(batch, (3, 800, 800), model, device),), loss)
+
+
+def _whisper(batch: int, device: str) -> Task:
+    """Whisper-small on 30 seconds of speech, and 128 tokens of text."""
+    import torch
+
+    transformers = import_module("transformers")
+    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    both = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    with torch.device(device):
+        model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(d_model=768, **both))
+        tensors = torch.randn(batch, 80, 3000), torch.randint(model.config.vocab_size, (batch, 128))
+    return Task(model, tensors, lambda model, x, labels: model(x, labels=labels, use_cache=False).loss, uses_adam=True)
+
+
+def _r2plus1d(batch: int, device: str) -> Task:
+    model = import_module("torchvision").models.video.r2plus1d_18()
+    return _classification(model, batch, device, (3, 16, 112, 112), classes=400)
+
+
+def _stable_diffusion_unet(batch: int, device: str) -> Task:
+    """The U-Net of Stable Diffusion 1.5, on the latents of images of 512 by 512 pixels."""
+    import torch
+
+    with torch.device(device):
+        model = import_module("diffusers").UNet2DConditionModel(cross_attention_dim=768)
+        steps, text = torch.randint(1000, (batch,)), torch.randn(batch, 77, 768)
+    latents = _images(batch, (4, 64, 64), model, device)
+
+    def loss(model: Any, x: Any, steps: Any, text: Any, noise: Any) -> Any:
+        return torch.nn.functional.mse_loss(model(x, steps, text).sample, noise)
+
+    return Task(model, (latents, steps, text, torch.randn_like(latents)), loss)
+
+
 MODELS = {
     "resnet18": Model("torchvision", 128, _cifar_resnet18),
     # Without the zeros, ResNet-50's first steps are chaotic: PyTorch's own two layouts part ways within three.
@@ -257,6 +321,12 @@ MODELS = {
     "timm_swin_t": Model("timm", 128, partial(_timm, "swin_tiny_patch4_window7_224")),
     "timm_convnext_t": Model("timm", 128, partial(_timm, "convnext_tiny")),
     "dit_b2": Model("diffusers", 128, _dit),
+    "deeplabv3": Model("torchvision", 16, _deeplab),
+    "segformer_b2": Model("transformers", 16, _segformer),
+    "fcos": Model("torchvision", 8, _fcos),
+    "r2plus1d_18": Model("torchvision", 32, _r2plus1d),
+    "sd_unet": Model("diffusers", 8, _stable_diffusion_unet),
+    "whisper_small": Model("transformers", 16, _whisper),
     "bert_base": Model("transformers", 32, _bert),
     "llama_1b": Model("transformers", 4, _llama_1b),
     "qwen3_600m": Model("transformers", 4, _qwen3_600m),

@@ -1,4 +1,4 @@
-"""Two networks whose steps are mostly group or instance norm. Both are ordinary PyTorch, and know nothing of Eaves."""
+"""The networks that no library supplies as they are needed. All are ordinary PyTorch, and know nothing of Eaves."""
 
 from itertools import pairwise
 
@@ -45,3 +45,14 @@ def encoder_3d() -> nn.Module:
         for before, after in pairwise((8, 32, 32, 64, 64, 128, 128, 256, 256))
     ]
     return nn.Sequential(*stages, nn.AdaptiveAvgPool3d(1), nn.Flatten())
+
+
+class Predictions(nn.Module):
+    """A detector of torchvision, without the steps that match or suppress its boxes."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.head(list(self.backbone(images).values()))
