@@ -10,7 +10,6 @@ from nn.programs import generate
 from nn.support import WIDTH, as_large_on, scramble
 from nn.test_random_programs import assert_close, observe
 from replaying import with_graphs
-from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from eaves.nn.replay import replayer
 
@@ -18,16 +17,6 @@ from eaves.nn.replay import replayer
 @pytest.fixture(autouse=True)
 def _capture_at_once(monkeypatch):
     monkeypatch.setattr(replayer, "CALLS_BEFORE_TRACE", 0)
-
-
-@pytest.fixture(autouse=True)
-def _recompute_to_the_end(device):
-    """The CPU's recorder is a dispatch mode, under which a norm updates its statistics after it has saved its tensors.
-
-    A recomputation that stops at the last saved tensor would leave that update out.
-    """
-    with set_checkpoint_early_stop(device == "cuda"):
-        yield
 
 
 @settings(max_examples=settings().max_examples // 40)

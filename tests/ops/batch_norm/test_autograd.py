@@ -259,3 +259,14 @@ def test_a_weight_keeps_its_hook_under_a_checkpoint():
         y = torch.utils.checkpoint.checkpoint(eaves.batch_norm, torch.randn(4, 3), weight=weight, use_reentrant=False)
         y.sum().backward()
     assert len(calls) == 2
+
+
+def test_a_recomputation_updates_the_statistics_under_a_dispatch_mode():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x, layers = torch.randn(4, 3), [eaves.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3)]
+    for layer in layers:
+        with FlopCounterMode(display=False):
+            torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert layers[0].num_batches_tracked == 2
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))

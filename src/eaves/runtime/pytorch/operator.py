@@ -69,7 +69,9 @@ class Operator:
         is_traced = way == DISPATCHER and operation.is_traceable and (self._recorder is not None or not records)
         if not is_traced and self._decomposition is not None:
             return self._with_alias(call, self._decomposed(call))
-        if records and self._recorder is not None and not self._has_own_operator:
+        # A checkpoint stops recomputing at its last saved tensor, so an update must come before anything is saved.
+        updates_first = self._update is not None and not is_dynamo_compiling()
+        if records and self._recorder is not None and (updates_first or not self._has_own_operator):
             return self._record_traced(call, self._recorder)
         return self._with_alias(call, self._traced(_saving(call) if records else call))
 
@@ -116,7 +118,7 @@ class Operator:
         return results
 
     def _record_traced(self, call: Call, recorder: Recorder) -> Any:
-        """Record an operation whose gradient is not that of an operator of its own."""
+        """Record an operation as a whole, and not through the gradient of an operator of its own."""
         if is_dynamo_compiling():
             return self._composite(*self._composite_schema.arguments(call))
         count = len(self.signature.operands)
