@@ -42,7 +42,7 @@ STATEMENTS = [
     "{v} = self.pool(self.relu(self.bn2({e})))",
     "{v} = {w} + self.linear(F.silu(self.linear(self.ln({w}))) * self.linear({e})) * self.ln.bias",
     "{v} = self.ln({e} + {w})\nseen.append({v}.shape[1] * {w}[:1])\n{w} = F.gelu(self.linear({v}))",
-    "if {w}.sum() > 0:\n{block}\nelse:\n{other}",
+    "if {w}.sum() > 0.1:\n{block}\nelse:\n{other}",
     "if self.training:\n{block}",
     "for _ in range(2):\n{block}",
     "for _ in range(2):\n{block}\n    if self.training:\n        break\n{other}",

@@ -65,7 +65,7 @@ def test_a_random_program_cannot_tell(device, as_large, seed):
     try:
         # A checkpoint hides the error of a program that overwrites what backward needs, and then has wrong gradients.
         _, plain_gradients, _ = observe(copy.deepcopy(model), x, seed, checkpoints=False)
-        values, gradients, structure = observe(copy.deepcopy(model), x, seed)
+        values, gradients, structure = observe(original := copy.deepcopy(model), x, seed)
         assert_close(gradients, plain_gradients)
     except (RuntimeError, AssertionError):
         assume(False)
@@ -76,3 +76,4 @@ def test_a_random_program_cannot_tell(device, as_large, seed):
     assert found_structure == structure
     assert_close(found_values, values)
     assert_close(found_gradients, gradients)
+    assert_close(model.state_dict(), original.state_dict())

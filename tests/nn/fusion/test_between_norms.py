@@ -164,3 +164,10 @@ def test_a_compiled_sum_with_the_gradient_of_a_mean_stays_channels_last(as_if_la
     x = torch.randn(2, 5, 5, 32, device=as_if_large).movedim(-1, 1).requires_grad_()
     torch.compile(eaves.nn.convert(model.bfloat16()), backend=backend, fullgraph=True)(x.bfloat16()).sum().backward()
     assert orders == [1]
+
+
+def test_a_checkpoint_that_ends_in_a_norm_gives_the_running_mean_its_bias(as_if_large):
+    original, converted, x = channels_last_pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)), as_if_large)
+    for model in (original, converted):
+        torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(converted.state_dict(), original.state_dict())

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eaves.nn.fusion import sizes
+from eaves.nn.fusion import context, sizes
 from eaves.nn.fusion.graph import SHARED, Rule, Value, tensor_of
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
@@ -68,7 +68,8 @@ class CancelBias(Rule):
         if not operation.fits(x):
             return False
         if isinstance(operation, BatchNorm):
-            return operation.training and operation.is_local
+            # A checkpoint's recomputation can stop in the norm, before the running mean has been given the bias.
+            return operation.training and operation.is_local and context.checkpoint_decisions() is None
         settings = operation.settings
         return settings.groups in (None, x.shape[1]) and settings.rank in (None, x.ndim)
 
