@@ -1,4 +1,4 @@
-"""The networks that no library supplies as they are needed. All are ordinary PyTorch, and know nothing of Eaves."""
+"""The networks that the benchmark defines itself. All are ordinary PyTorch, and know nothing of Eaves."""
 
 from itertools import pairwise
 

@@ -288,8 +288,11 @@ class CompiledEvaluator(Evaluator):
 
 
 class DeferringEvaluator(CompiledEvaluator):
-    """Replay traces the original code, and fuses afterwards. A result that nobody needs would be an output of that
-    trace. So a model that may defer one is traced under this evaluator, which takes only that, and enters no block."""
+    """Replay traces the original code, so a result that nobody needs, such as logits, would be an output of the trace.
+
+    A model with `MAY_DEFER` is therefore traced under this evaluator. It takes only a deferred operation and the steps
+    on its result, and enters no block.
+    """
 
     _is_wanted = staticmethod(lambda function: False)
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 SHARED = "its result has another consumer"
 """The commonest obstacle to a fusion."""
 MAY_DEFER = "_eaves_may_defer"
-"""The attribute of a model, and of its layer, whose operation `defers`."""
+"""`keep_logits=False` sets this attribute on a model and on its head, whose operation then `defers`."""
 
 
 class Value:

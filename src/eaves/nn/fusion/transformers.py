@@ -54,7 +54,7 @@ def is_large(x: Any) -> bool:
 
 
 def is_large_on_gpu(x: Any) -> bool:
-    return is_large(x) and ("cuda" if x.is_cuda else "cpu") == sizes.DEVICE_TYPE
+    return is_large(x) and sizes.is_on_gpu(x)
 
 
 def is_better_left_alone(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Takes the masks out of attention that only tracing has put there.
+"""Drops the attention masks that a model makes only because it is being traced.
 
 `transformers` looks at its masks, and leaves out one that hides nothing or is plainly causal. It cannot look while it
 is traced, so a trace has them all, and attention then takes two to three times as long.
@@ -68,7 +68,11 @@ def _drop_mask(attention: fx.Node, mask: Tensor) -> None:
             return
         attention.update_kwarg("is_causal", True)
     attention.update_kwarg("attn_mask", None)
-    # Without a mask, the fused kernels let several queries read one head of keys and values. They take only halves.
+    _share_heads(attention)
+
+
+def _share_heads(attention: fx.Node) -> None:
+    """Without a mask and in a half type, PyTorch's kernels need no copy of each key and value for each query head."""
     repeats = [_steps_of_repeat(each) for each in attention.args[1:]]
     if all(repeats) and example_of(attention).dtype in HALVES:
         heads = [steps[-1].args[0] for steps in repeats]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay import internals, written_steps
+from eaves.nn.replay.nodes import example_of
 from eaves.ops.loss.op import cross_entropy
 
 
@@ -35,7 +36,7 @@ def _count_batches_at_once(graph: fx.Graph) -> None:
 def _is_count(node: Any) -> bool:
     if node.op != "call_method" or node.target != "add_" or node.args[1:] != (1,) or node.kwargs or node.users:
         return False
-    example = node.meta["example_value"]
+    example = example_of(node)
     return example.dtype == torch.int64 and example.ndim == 0
 
 
@@ -47,7 +48,7 @@ def _read_logits_as_they_are(loss: Any) -> None:
     if not _is_only_for_next(rows, "view") or not _is_only_for_next(widened := rows.args[0], "float"):
         return
     logits = widened.args[0]
-    given, flat, targets = (each.meta["example_value"] for each in (logits, rows, labels))
+    given, flat, targets = map(example_of, (logits, rows, labels))
     is_usual = given.dtype in (*HALVES, torch.float32) and flat.ndim == 2 and targets.dtype == torch.int64
     # Logits that are changed in place must keep their copy.
     if is_usual and flat.dtype == torch.float32 and not any(map(internals.version_of, (given, flat))):

@@ -12,6 +12,7 @@ from torch import Tensor
 from eaves.nn.fusion import calls, transformers
 from eaves.nn.fusion.graph import Operation, Rule, tensor_of
 from eaves.nn.fusion.window import Window
+from eaves.runtime.view import memory_order
 
 
 class Unbind(Operation):
@@ -31,7 +32,7 @@ class UnbindInMemoryOrder(Rule):
     def apply(self, window: Window, value: Any, operation: Unbind) -> tuple[Tensor, ...]:
         window.run_pending()
         x = window.unwrap(value)
-        order = sorted(range(x.ndim), key=x.stride, reverse=True)
+        order = memory_order(x.shape, x.stride())
         others = [axis for axis in order if axis != operation.dim]
         back = [others.index(axis) for axis in sorted(others)]
         return tuple(part.permute(back) for part in x.permute(order).unbind(order.index(operation.dim)))
