@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import LAYOUTS, float16, kernels_of, random
+from backends import LAYOUTS, bfloat16, float16, float32, float64, kernels_of, random
 
 import eaves
 from eaves.runtime.copy import copy, fill
@@ -29,6 +29,19 @@ def test_copy(backend, layout, on_gpu):
         copy_into(backend.put(source), destination)
     assert kernels_of(launches) == ["copy" if backend.kernels == "cpu" else on_gpu]
     np.testing.assert_array_equal(backend.get(destination), source)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("given", "wanted"), [(float16, float16), (bfloat16, float32), (float64, float16)])
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_copy_in_vectors(backend, transposes, given, wanted):
+    whole = random((2, 72, 96), given)
+    source = whole[:, :, 8:88].transpose(0, 2, 1) if transposes else whole[:, :, 8:88]
+    destination = backend.put(random(source.shape, wanted))
+    with eaves.explain() as launches:
+        copy_into(backend.put(source), destination)
+    assert backend.kernels == "cpu" or launches[0].constants["VEC"] > 1
+    np.testing.assert_array_equal(backend.get(destination), source.astype(float32).astype(wanted))
 
 
 def test_copy_of_more_axes_than_a_gpu_kernel_takes(backend):

@@ -129,7 +129,8 @@ class CpuRecorder(TorchDispatchMode):
         if self._graph and operator.overloadpacket in READS:
             raise RuntimeError("operation not permitted when stream is capturing")
         pooled = {block.memory.data_ptr() for pool in self.pools for block in pool.blocks}
-        given = {memory_of(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        given = {memory_of(each): each for each in tensors if each.is_cpu}
         for address in given.keys() - pooled - self._originals.keys() if self._graph else ():
             memory = bytes_of(given[address])
             self._originals[address] = memory, memory.clone()

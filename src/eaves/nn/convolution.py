@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from eaves.nn import internals
-from eaves.nn.inputs import has_kernels, is_ordinary
+from eaves.nn.inputs import has_kernels, is_ordinary, suggests_channels_last
 from eaves.nn.namesake import Namesake, traced_call, with_epilogue
 from eaves.ops.common import activations
 from eaves.ops.common.activations import Activation
@@ -138,19 +138,9 @@ def _has_type_of(x: Tensor, parameter: Tensor) -> bool:
 
 def gives_channels_last(x: Tensor, weight: Tensor) -> bool:
     """Either argument can ask for that format. cuDNN and oneDNN give it, and so does any CPU kernel for images."""
-    if x.ndim == 3 or not (_suggests_channels_last(x) or _suggests_channels_last(weight)):
+    if x.ndim == 3 or not (suggests_channels_last(x) or suggests_channels_last(weight)):
         return False
     if x.is_cpu and x.ndim == 4:
         return True
     library: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cudnn
     return x.dtype != torch.float64 and (torch.compiler.is_dynamo_compiling() or library.enabled)
-
-
-def _suggests_channels_last(tensor: Tensor) -> bool:
-    """PyTorch's test. It reads the strides of axes with one element too, such as a depthwise weight's second."""
-    shape, strides, reach = tensor.shape, tensor.stride(), 1
-    for axis in (1, *range(len(shape) - 1, 1, -1)):
-        if strides[axis] < reach:
-            return False
-        reach = strides[axis] * shape[axis]
-    return strides[0] >= reach != strides[1]

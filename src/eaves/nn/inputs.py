@@ -28,3 +28,13 @@ def is_channels_last(strides: tuple[int, ...]) -> bool:
     if len(strides) == 4:
         return strides[0] >= strides[2] >= strides[3] >= strides[1] > 0
     return len(strides) == 5 and strides[0] >= strides[2] >= strides[3] >= strides[4] >= strides[1] > 0
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    """PyTorch's test. It reads the strides of axes with one element too, such as a depthwise weight's second."""
+    shape, strides, reach = tensor.shape, tensor.stride(), 1
+    for axis in (1, *range(len(shape) - 1, 1, -1)):
+        if strides[axis] < reach:
+            return False
+        reach = strides[axis] * shape[axis]
+    return strides[0] >= reach != strides[1]

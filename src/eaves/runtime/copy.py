@@ -9,13 +9,14 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from eaves.runtime.dtypes import DType
+from eaves.runtime.dtypes import FLOATS, DType
+from eaves.runtime.gpu.geometry import most_lanes, static_shared_bytes, with_strides
 from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.plan import GpuKernel, Grid, Plan, Tasks
 from eaves.runtime.view import View, ceil_div, memory_order, merge_axes
 
 _SOURCE = Path(__file__).parent / "gpu" / "copy.cl"
-_GPU_TILE = 32
+_NARROW_TILE, _WIDE_TILE = 32, 64
 _GPU_ITEMS = 4
 _CPU_TILE_ROWS, _CPU_TILE_COLUMNS = 64, 256
 
@@ -42,6 +43,12 @@ def copy(plan: Plan, destination: View, source: View) -> None:
     plan.compute_in(destination.dtype, source.dtype)
     (_copy_on_cpu if plan.on_cpu else _copy_on_gpu)(plan, *views)
     plan.real = real
+
+
+def is_fast_on_gpus(destination: View, source: View) -> bool:
+    """Whether `copy` is one launch that moves whole vectors, or that transposes tiles."""
+    destination, source = _fastest_axes_last(destination, source)
+    return source.ndim <= MOST_DIMS and (_lanes(destination, source) > 1 or _transposes(source))
 
 
 def fill(plan: Plan, destination: View, value: float) -> None:
@@ -93,22 +100,35 @@ def _copy_on_cpu(plan: Plan, destination: View, source: View) -> None:
 def _copy_on_gpu(plan: Plan, destination: View, source: View) -> None:
     threads = min(256, plan.target.max_threads)
     for destination_part, source_part in _within_dims([destination, source]):
-        shape, strides = source_part.shape, source_part.strides
-        transposes = len(shape) > 1 and min(shape[-2:]) >= 8 and 0 < abs(strides[-2]) < abs(strides[-1])
-        if transposes:
-            name, blocks = "copy_tiles", math.prod((*shape[:-2], *(ceil_div(n, _GPU_TILE) for n in shape[-2:])))
+        shape, vec = source_part.shape, _lanes(destination_part, source_part)
+        if _transposes(source_part):
+            tile_bytes = _WIDE_TILE * (_WIDE_TILE + 2) * source.itemsize
+            vec = vec if tile_bytes <= static_shared_bytes(plan.target) else 1
+            tile = _WIDE_TILE if vec > 1 else _NARROW_TILE
+            blocks = math.prod((*shape[:-2], *(ceil_div(n, tile) for n in shape[-2:])))
+            name, constants = "copy_tiles", {"TILE": tile}
         else:
-            name, blocks = "copy", ceil_div(source_part.size, threads * _GPU_ITEMS)
+            shape = (*shape[:-1], shape[-1] // vec)
+            blocks = ceil_div(math.prod(shape), threads * _GPU_ITEMS)
+            name, constants = "copy", {"ITEMS": _GPU_ITEMS}
         plan.launch(
             GpuKernel(_SOURCE, name),
             Grid(blocks, threads),
-            {"AXES": len(shape), "TILE": _GPU_TILE, "ITEMS": _GPU_ITEMS},
-            destination=destination_part,
-            source=source_part,
-            destination_strides=destination_part.strides,
-            source_strides=source_part.strides,
+            {"AXES": len(shape), "VEC": vec, **constants},
+            **with_strides({"destination": destination_part, "source": source_part}),
             shape=shape,
         )
+
+
+def _transposes(source: View) -> bool:
+    return source.ndim > 1 and min(source.shape[-2:]) >= 8 and 0 < abs(source.strides[-2]) < abs(source.strides[-1])
+
+
+def _lanes(destination: View, source: View) -> int:
+    """Only whole vectors of floats are used, so that few kernels are compiled."""
+    views = [destination, source.permute([*range(source.ndim - 2), -1, -2]) if _transposes(source) else source]
+    lanes = most_lanes(views)
+    return lanes if source.dtype in FLOATS and all(view.has_vectors(lanes) for view in views) else 1
 
 
 def _within_dims(views: list[View]) -> list[list[View]]:

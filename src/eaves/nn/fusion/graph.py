@@ -124,7 +124,7 @@ class Rule:
     """The kind of an earlier operation, also pending, that must make the consumer's second operand."""
     consumers: ClassVar[tuple[type[Operation], ...]] = ()
     size: ClassVar[float] = 0
-    """The matched operand needs this many times `sizes.FEWEST_ELEMENTS`. The window makes this cheap test first."""
+    """The matched operand needs this many times `sizes.fewest_elements()`. The window tests that first."""
     depends_on_size: ClassVar[bool] = False
     """Whether it pays only for some tensors. A dry run, which has none, then does not apply it."""
     for_transformers: ClassVar[bool] = False

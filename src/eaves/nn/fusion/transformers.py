@@ -4,9 +4,6 @@ PyTorch runs each such step as one cheap call. So a block that has no other fusi
 input is large, and a step that waits for the host, as those of `generate` do, gets no slower.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -27,30 +24,13 @@ _ELEMENTS_OF_A_TOKEN = 1024
 """An input of integers is taken for tokens, each of which becomes a vector of about this width."""
 
 
-class _Capture(threading.local):
-    is_on = False
-
-
-_CAPTURE = _Capture()
-
-
-@contextmanager
-def at_any_size() -> Iterator[None]:
-    """On this thread the host's time does not count, because the calls are recorded once and then replayed."""
-    was_on, _CAPTURE.is_on = _CAPTURE.is_on, True
-    try:
-        yield
-    finally:
-        _CAPTURE.is_on = was_on
-
-
 def takes(x: Any) -> bool:
     """Whether the rules serve a tensor at all. The compiler fuses these steps by itself."""
     return not is_dynamo_compiling() and has_kernels(x) and x.numel() > 0
 
 
 def is_large(x: Any) -> bool:
-    return takes(x) and (x.numel() >= FEWEST_ELEMENTS["cuda" if x.is_cuda else "cpu"] or _CAPTURE.is_on)
+    return takes(x) and (x.numel() >= FEWEST_ELEMENTS["cuda" if x.is_cuda else "cpu"] or sizes.CAPTURE.is_on)
 
 
 def is_large_on_gpu(x: Any) -> bool:

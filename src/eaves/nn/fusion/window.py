@@ -29,7 +29,7 @@ class Window:
         self.pending: list[Value] = []
         self.notes: dict[str, Any] = {}
         self.routes: dict[type, Any] = {}
-        self._count = 0
+        self._count, self._fewest_elements = 0, sizes.fewest_elements()
         self._is_active: bool | None = None
         self._decisions: context.Decisions | None = None
 
@@ -121,7 +121,7 @@ class Window:
                 self.force(x)
             tensor = x.tensor
         for rule in operation.rules_in_transformers if self.in_transformer else operation.rules:
-            if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * sizes.FEWEST_ELEMENTS):
+            if not rule.size or (type(tensor) is Tensor and tensor.numel() >= rule.size * self._fewest_elements):
                 result = self._try(rule, x, operation)
                 if result is not None:
                     return result
@@ -135,7 +135,7 @@ class Window:
         """The result of the first rule that takes an operation together with the producer of this operand."""
         for rule in operation.fusions:
             if isinstance(operand.pending, rule.producer) and (  # type: ignore[arg-type]
-                not rule.size or operand.pending.x.numel() >= rule.size * sizes.FEWEST_ELEMENTS
+                not rule.size or operand.pending.x.numel() >= rule.size * self._fewest_elements
             ):
                 result = self._try(rule, operand, operation)
                 if result is not None:

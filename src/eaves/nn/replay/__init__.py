@@ -8,7 +8,8 @@ A call goes through these files in turn:
   wrote, and `code_guard.py` guards the code itself.
 - `program.py` checks that a CUDA graph can stand for those operations, `simplify.py` and `attention.py` edit a few
   of them, and `interpreter.py` runs them with the fusions of `convert`.
-- `captures.py` chooses the memory pool, and `capture.py` records forward and backward in it.
+- `captures.py` chooses the memory pool, and `capture.py` records forward and backward in it. Meanwhile
+  `substitutes.py` puts faster kernels in the place of some of PyTorch's.
 - `call.py` launches a capture and joins its results to autograd.
 
 Only `cuda.py` calls CUDA, as a `Recorder`. The tests put a recorder for the CPU in its place.

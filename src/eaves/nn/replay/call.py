@@ -98,7 +98,8 @@ class Call:
                 for index, seed in self._seeds.items():
                     capture.seeds[index].copy_(seed)
                 capture.stages[stage].graph.replay()
-                gradients = [*internals.clone_all(list(capture.stages[stage].gradients.values()))]
+                made = capture.stages[stage].gradients
+                gradients = [*internals.convert_all(list(made.values()), [capture.types[index] for index in made])]
             gradients += [None] * (len(self.inputs_of[stage]) - len(gradients))
         self._seeds = {}
         if stage == len(capture.stages) - 1 and not keeps_graph():

@@ -10,12 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from eaves.nn.fusion import sizes
 from eaves.nn.replay import internals, interpreter
 from eaves.nn.replay.derivative import Derivative
 from eaves.nn.replay.errors import NotWhole
 from eaves.nn.replay.program import Program
 from eaves.nn.replay.recorder import Graph, Pool
 from eaves.nn.replay.saved import SavedTensors, forgetting_activations
+from eaves.nn.replay.substitutes import Substitutes
 from eaves.nn.replay.tensors import copy_into, empty_as, memory_of, results_of
 
 
@@ -59,6 +61,7 @@ class Capture:
         self.program, self.pool, self.backward_pool, self.recorder = program, pool, backward_pool, pool.recorder
         self.resident = list(resident)
         self.addresses = [inputs[index].data_ptr() for index in resident]
+        self.types = [each.dtype for each in inputs]
         self.written_memory = {memory_of(inputs[index]) for index in program.written}
         self.replays = 0
         self.stages: list[Stage] = []
@@ -96,6 +99,8 @@ class Capture:
             # A recording belongs to one thread, and so does cuDNN's choice of algorithms.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(self.recorder.recording_stream())
+            stack.enter_context(sizes.for_capture())
+            stack.enter_context(Substitutes())
             stack.callback(torch.clear_autocast_cache)  # The casts in it were recorded, and never computed.
             try:
                 yield
@@ -126,14 +131,22 @@ class Capture:
         """A new leaf has none of the caller's hooks, and no cast in autocast's cache."""
         return tensor.detach().requires_grad_(original.requires_grad and self.program.is_differentiable)
 
+    def _half_weights(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Autocast would cast these one by one, and their gradients too. A call casts those as it copies them out."""
+        types = {index: self.program.half_types[index] for index in self.resident if index in self.program.half_types}
+        halves = internals.convert_all([inputs[index].detach() for index in types], list(types.values()))
+        return dict(zip(types, halves, strict=True))
+
     def _warm_up(self, inputs: Sequence[Tensor], copied: list[int]) -> None:
         """Have every kernel compiled and chosen, and check what Dynamo's stand-ins for the tensors could not show."""
         program = self.program
-        leaves = []
+        leaves, stand_ins = [], self._half_weights(inputs)
         for index, tensor in enumerate(inputs):
             # Some operations update statistics without telling autograd, so only weights of several axes are shared.
             is_shared = isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1 and index not in program.written
-            leaves.append(self._as_leaf(tensor if is_shared else copy_into(empty_as(tensor), tensor.detach()), tensor))
+            if index not in stand_ins and not is_shared:
+                stand_ins[index] = copy_into(empty_as(tensor), tensor.detach())
+            leaves.append(self._as_leaf(stand_ins.get(index, tensor), tensor))
         modes, random_state = _modes(program.device), _random_state(program.device)
         with forgetting_activations(self.recorder):
             outputs = interpreter.run(program, leaves)
@@ -163,6 +176,7 @@ class Capture:
         self.forward = self._begin(self.pool)
         owners = {index: empty_as(inputs[index]) for index in copied}
         self.arguments = {index: internals.borrow(owner) for index, owner in owners.items()}
+        owners |= self._half_weights(inputs)
         # An argument is borrowed again, so that filling its buffer does not count as a change to a saved tensor. The
         # leaves also keep the weights' memory alive, should the caller replace them between forward and backward.
         self._leaves = [
@@ -175,7 +189,7 @@ class Capture:
         self._end()
         torch.clear_autocast_cache()
         saved.check_unchanged()
-        self.saved_inputs = sorted(saved.inputs_saved - set(copied))
+        self.saved_inputs = sorted(saved.inputs_saved - owners.keys())
         self.results = [internals.borrow(result) for result in results]
         self.derivative = Derivative(results, self._leaves)
         del results

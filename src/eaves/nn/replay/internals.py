@@ -2,13 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: F401  PyTorch's manual shows it.
 
 MISSING: list[str] = []
 CALL = "_compiled_call_impl"
@@ -36,6 +38,7 @@ accumulates_into_all_leaves = _look_up("torch.autograd:_is_checkpoint_valid")
 """This is false in a backward pass that names its inputs, as `torch.autograd.grad` does."""
 _storage_at = _look_up("torch._C:_construct_storage_from_data_pointer")
 _multiply_all = _look_up("torch:_foreach_mul")
+_copy_all = _look_up("torch:_foreach_copy_")
 _add_to_all = _look_up("torch:_foreach_add_")
 _look_up("torch.nn:Module._call_impl")
 _look_up(f"torch.nn:Module.{CALL}")
@@ -116,9 +119,22 @@ def borrow(tensor: Tensor) -> Tensor:
     return empty.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def clone_all(tensors: list[Tensor]) -> list[Tensor]:
-    """Copies of floating-point tensors, made in a few launches."""
-    return _multiply_all(tensors, 1) if tensors else []
+def convert_all(tensors: Sequence[Tensor], types: Sequence[torch.dtype]) -> list[Tensor]:
+    """Copies of floating-point tensors, each in its type, made in a few launches."""
+    groups: dict[tuple[torch.dtype, torch.dtype], list[int]] = defaultdict(list)
+    for index, (tensor, dtype) in enumerate(zip(tensors, types, strict=True)):
+        groups[tensor.dtype, dtype].append(index)
+    copies = list(tensors)
+    for (given, wanted), indices in groups.items():
+        sources = [tensors[index] for index in indices]
+        if given is wanted:
+            targets = _multiply_all(sources, 1)
+        else:
+            targets = [torch.empty_like(each, dtype=wanted) for each in sources]
+            _copy_all(targets, sources)
+        for index, target in zip(indices, targets, strict=True):
+            copies[index] = target
+    return copies
 
 
 def increment_all(counters: list[Tensor]) -> None:

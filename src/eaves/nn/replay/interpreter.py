@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from eaves.nn.fusion import transformers
+from eaves.nn.fusion import sizes
 from eaves.nn.fusion.evaluator import Evaluator
 from eaves.nn.fusion.graph import Value
 from eaves.nn.replay import written_steps
@@ -20,7 +20,12 @@ from eaves.nn.replay.program import Program
 
 
 def run(program: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _Interpreter(program.graph, program).run(inputs)
+    return _run(program.graph, program, inputs)
+
+
+def _run(module: fx.GraphModule, program: Program, inputs: Sequence[Tensor]) -> Any:
+    with sizes.for_capture():
+        return _Interpreter(module, program).run(inputs)
 
 
 class _Interpreter:
@@ -34,15 +39,14 @@ class _Interpreter:
     def run(self, inputs: Sequence[Tensor]) -> Any:
         graph = self._module.graph
         self._values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        with transformers.at_any_size():
-            for node in graph.nodes:
-                if node.op not in ("placeholder", "output"):
-                    self._values[node] = self._step(node)
-                    if node.target is operator.add and type(self._values[node]) is Value:
-                        self._values[node].is_hidden = written_steps.is_hidden(node)
-                    if not node.users:
-                        del self._values[node]
-            self._evaluator.flush()
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self._values[node] = self._step(node)
+                if node.target is operator.add and type(self._values[node]) is Value:
+                    self._values[node].is_hidden = written_steps.is_hidden(node)
+                if not node.users:
+                    del self._values[node]
+        self._evaluator.flush()
         return self._real(graph.output_node().args[0])
 
     def _step(self, node: Any) -> Any:
@@ -84,6 +88,6 @@ class _Interpreter:
 
         def run_body(*activations: Tensor) -> Any:
             values = weights | dict(zip(computed, activations, strict=True))
-            return _Interpreter(module, program).run([values[each] for each in operands])
+            return _run(module, program, [values[each] for each in operands])
 
         return checkpoint(run_body, *self._real(computed), use_reentrant=False, preserve_rng_state=False)

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from eaves.nn.replay import internals
 from eaves.nn.replay.attention import drop_needless_masks
+from eaves.nn.replay.autocast import half_types
 from eaves.nn.replay.errors import NotWhole
 from eaves.nn.replay.nodes import CHECKPOINT, example_of
 from eaves.nn.replay.simplify import simplify
@@ -54,6 +55,8 @@ class Program:
             raise NotWhole("its graph does not go from tensors to tensors")
         self.written = [index for index, example in enumerate(self.inputs) if internals.version_of(example)]
         """The inputs that it changes in place. PyTorch does not count the updates of running statistics as changes."""
+        self.half_types = half_types(graph.graph)
+        """For each weight that autocast would cast before every use, the type that it would get."""
         self.is_differentiable = any(output.requires_grad for output in self.outputs)
 
     def _admit(self, node: fx.Node) -> None:

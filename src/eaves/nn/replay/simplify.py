@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay import internals, written_steps
+from eaves.nn.replay.autocast import cast_early
+from eaves.nn.replay.needless_steps import drop_needless_steps
 from eaves.nn.replay.nodes import example_of
 from eaves.ops.loss.op import cross_entropy
 
@@ -19,7 +21,9 @@ def simplify(graph: fx.Graph) -> None:
     _count_batches_at_once(graph)
     for node in graph.find_nodes(op="call_function", target=functional.cross_entropy):
         _read_logits_as_they_are(node)
+    drop_needless_steps(graph)
     written_steps.gather(graph)
+    cast_early(graph)
 
 
 def _count_batches_at_once(graph: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Finds the RMS norms, rotary embeddings and casts that a traced graph spells out, and makes each one call.
+"""Finds the RMS norms and rotary embeddings that a traced graph spells out, and makes each one call.
 
 Rewritten code knows a norm by its module and a rotary embedding by its function. A trace has neither, but shows every
 step with its shape and type, and every consumer of each result.
@@ -13,24 +13,19 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from eaves.nn.fusion import sizes
-from eaves.nn.fusion.operations.elementwise import to_autocast_type
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
-from eaves.nn.inputs import HALVES
-from eaves.nn.replay import internals
-from eaves.nn.replay.nodes import example_of
+from eaves.nn.replay.nodes import arguments, either_way, example_of, has_one_mode, is_steady, only_user, replace_with
 from eaves.ops import fused
 from eaves.runtime.view import memory_order
 
-_FLOATS = (*HALVES, torch.float32, torch.float64)
-_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode")
 _NORMALIZE_EPS = 1e-12
 
 
 def gather(graph: fx.Graph) -> None:
-    for find in (_rms_norm, _channel_norm, _rotary_embedding, _shared_cast):
+    for find in (_rms_norm, _channel_norm, _rotary_embedding):
         for node in list(graph.nodes):
             example = example_of(node)
-            if node.users and _is_steady(node) and example.numel():
+            if node.users and is_steady(node) and example.numel():
                 find(node)
 
 
@@ -47,18 +42,18 @@ def is_hidden(node: fx.Node) -> bool:
 
 def _rms_norm(product: fx.Node) -> None:
     """`x * rsqrt(mean(x ** 2) + eps)`, and the weight and the bias after it."""
-    for x, root in _either_way(product, "mul"):
-        match _arguments(root, "rsqrt"), _arguments(root, "pow"):
+    for x, root in either_way(product, "mul"):
+        match arguments(root, "rsqrt"), arguments(root, "pow"):
             case ([total], _) | (_, [total, -0.5]):
                 pass
             case _:
                 continue
-        for mean, eps in _either_way(total, "add"):
-            match _arguments(mean, "mean", "dim", "keepdim"):
+        for mean, eps in either_way(total, "add"):
+            match arguments(mean, "mean", "dim", "keepdim"):
                 case [squares, int(axis), True] if (
                     isinstance(eps, float) and example_of(squares).dtype is not torch.half
                 ):
-                    match _arguments(squares, "pow"), _arguments(squares, "square"):
+                    match arguments(squares, "pow"), arguments(squares, "square"):
                         case ([squared, 2], _) | (_, [squared]) if _narrowest(squared) is _narrowest(x):
                             return _replace_norm(_narrowest(x), product, axis, eps)
     return None
@@ -66,12 +61,12 @@ def _rms_norm(product: fx.Node) -> None:
 
 def _channel_norm(unit: fx.Node) -> None:
     """`normalize(x) * sqrt(channels)`, which is an RMS norm whose eps is next to nothing."""
-    match _arguments(unit, "normalize", "dim"):
+    match arguments(unit, "normalize", "dim"):
         case [x, int(axis)] if "dim" in unit.kwargs and example_of(x).dtype is not torch.half:
             width, last = example_of(x).shape[axis], _after_casts(unit)
-            for _, scale in _either_way(_only_user(last), "mul"):
+            for _, scale in either_way(only_user(last), "mul"):
                 if isinstance(scale, float) and math.isclose(scale, width**0.5, rel_tol=1e-12):
-                    return _replace_norm(_narrowest(x), _only_user(last), axis, _NORMALIZE_EPS**2 / width)
+                    return _replace_norm(_narrowest(x), only_user(last), axis, _NORMALIZE_EPS**2 / width)
     return None
 
 
@@ -81,32 +76,32 @@ def _replace_norm(x: fx.Node, last: fx.Node, axis: int, eps: float) -> None:
     channels = [length if each == axis else 1 for each, length in enumerate(example.shape)]
     for name in ("mul", "add"):
         last, parameter = _after_casts(last), None
-        for first, second in _either_way(_only_user(last), name):
-            is_vector = _is_steady(second) and _padded(example_of(second), example.ndim) == channels
+        for first, second in either_way(only_user(last), name):
+            is_vector = is_steady(second) and _padded(example_of(second), example.ndim) == channels
             if first is last and (is_vector or (name == "add" and second == 0)):
-                last, parameter = _only_user(last), second if is_vector else None
+                last, parameter = only_user(last), second if is_vector else None
                 break
         parameters.append(parameter)
     last = _after_casts(last)
-    if _is_steady(x) and SMALLEST_EPS <= eps <= 1 and (axis or example.ndim == 1):
+    if is_steady(x) and SMALLEST_EPS <= eps <= 1 and (axis or example.ndim == 1):
         kept_axis = None if axis == example.ndim - 1 else axis
         _replace(last, written_rms_norm, x, *parameters, eps, kept_axis, example.dtype, example_of(last).dtype)
 
 
 def _rotary_embedding(total: fx.Node) -> None:
     """`x * cos + cat((-high, low), -1) * sin`, for the two halves of the last axis of x."""
-    terms = [_arguments(term, "mul") for term in _arguments(total, "add") or ()]
+    terms = [arguments(term, "mul") for term in arguments(total, "add") or ()]
     match terms:
-        case [[x, cos], [turned, sin]] if all(map(_is_steady, (x, cos, sin))):
+        case [[x, cos], [turned, sin]] if all(map(is_steady, (x, cos, sin))):
             example, tables = example_of(x), [example_of(cos), example_of(sin)]
         case _:
             return
-    match _arguments(turned, "cat", "dim"):
+    match arguments(turned, "cat", "dim"):
         case [[negated, low], int(axis)] if axis in (-1, example.ndim - 1):
-            half, (high,) = example.shape[-1] // 2, _arguments(negated, "neg") or [None]
+            half, (high,) = example.shape[-1] // 2, arguments(negated, "neg") or [None]
         case _:
             return
-    halves = [_arguments(low, "getitem"), _arguments(high, "getitem")]
+    halves = [arguments(low, "getitem"), arguments(high, "getitem")]
     are_halves = halves == [[x, (..., slice(None, half))], [x, (..., slice(half, None))]]
     takes_tables = all(not table.requires_grad and fused.can_rotate(example, table.shape) for table in tables)
     if are_halves and takes_tables and example.device.type == sizes.DEVICE_TYPE:
@@ -114,59 +109,15 @@ def _rotary_embedding(total: fx.Node) -> None:
         _replace(last, fused.rotate, x, cos, sin, example_of(last).dtype)
 
 
-def _shared_cast(x: fx.Node) -> None:
-    """Several linear layers under autocast are the only consumers of a float32 tensor."""
-    layers = sorted(x.users)
-    are_linear = all(
-        each.target is functional.linear and each.args[:1] == (x,) and x not in each.args[1:] for each in layers
-    )
-    if len(layers) < 2 or not are_linear or example_of(x).dtype is not torch.float32:
-        return
-    if all(example_of(each).dtype in HALVES for each in layers) and _has_one_mode(layers[0], layers[-1]):
-        with x.graph.inserting_before(layers[0]):
-            cast = x.graph.call_function(to_autocast_type, (x,))
-        for layer in layers:
-            layer.replace_input_with(x, cast)
-
-
 # Reading and editing the graph.
-
-
-def _is_steady(node: Any) -> bool:
-    """Whether a node is a tensor of floats that nothing in the graph writes to."""
-    example = example_of(node)
-    return isinstance(example, Tensor) and example.dtype in _FLOATS and internals.version_of(example) == 0
-
-
-def _arguments(node: Any, name: str, *keywords: str) -> list[Any] | None:
-    """Those of a call of PyTorch's function, method or operator of this name, with these keywords in this order."""
-    if not _is_steady(node):
-        return None
-    functions = [getattr(home, name, None) for home in (torch, functional, operator)]
-    is_call = (
-        node.target == name if node.op == "call_method" else node.op == "call_function" and node.target in functions
-    )
-    if not (is_call and node.kwargs.keys() <= set(keywords)):
-        return None
-    return [*node.args, *[node.kwargs[keyword] for keyword in keywords if keyword in node.kwargs]]
-
-
-def _either_way(node: Any, name: str) -> list[list[Any]]:
-    """The two operands of a commutative operation, in both orders."""
-    operands = _arguments(node, name)
-    return [operands, operands[::-1]] if operands is not None and len(operands) == 2 else []
-
-
-def _only_user(node: fx.Node) -> Any:
-    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def _source_of_cast(node: Any) -> Any:
     """The tensor of which a node is another type, or None."""
-    if not (_is_steady(node) and node.op == "call_method" and node.target in ("to", "float", "type_as")):
+    if not (is_steady(node) and node.op == "call_method" and node.target in ("to", "float", "type_as")):
         return None
     source = node.args[0]
-    is_cast = _is_steady(source) and node.kwargs.keys() <= {"dtype"} and len(node.args) <= 2
+    is_cast = is_steady(source) and node.kwargs.keys() <= {"dtype"} and len(node.args) <= 2
     return source if is_cast else None
 
 
@@ -181,19 +132,12 @@ def _narrowest(node: Any) -> Any:
 
 
 def _after_casts(node: fx.Node) -> fx.Node:
-    user = _only_user(node)
+    user = only_user(node)
     return _after_casts(user) if _source_of_cast(user) is node else node
 
 
 def _padded(example: Tensor, ndim: int) -> list[int]:
     return [*[1] * (ndim - example.ndim), *example.shape]
-
-
-def _has_one_mode(first: fx.Node, last: fx.Node) -> bool:
-    """Whether autograd and autocast stay as they are from one node to a later one."""
-    while first is not last and getattr(first.target, "__name__", None) not in _SWITCHES:
-        first = first.next
-    return first is last
 
 
 def _replace(last: fx.Node, function: Any, x: fx.Node, *others: Any) -> None:
@@ -204,12 +148,9 @@ def _replace(last: fx.Node, function: Any, x: fx.Node, *others: Any) -> None:
         read: Any = [step.args[0]] if _source_of_cast(step) else step.all_input_nodes
         steps += [each for each in read if each not in inputs and each not in steps]
     orders = [memory_order(each.shape, each.stride()) for each in (example_of(x), example_of(last))]
-    if orders[0] != orders[1] or not _has_one_mode(min(step for step in steps if x in step.all_input_nodes), last):
+    if orders[0] != orders[1] or not has_one_mode(min(step for step in steps if x in step.all_input_nodes), last):
         return
-    with last.graph.inserting_before(last):
-        call = last.graph.call_function(function, tuple(inputs))
-    call.meta.update(last.meta)
-    last.replace_all_uses_with(call)
-    for step in sorted(steps, reverse=True):
+    replace_with(last, function, *inputs)
+    for step in sorted(steps[1:], reverse=True):
         if not step.users:
             step.graph.erase_node(step)

@@ -10,6 +10,10 @@ from eaves.runtime.pytorch.tensors import compute_type, in_order_of
 from eaves.runtime.signature import Call
 
 
+def convert(call: Call) -> Tensor:
+    return in_order_of(call.x, call.x.to(call.dtype, copy=True))
+
+
 def multiply_add(call: Call) -> Tensor:
     activation = call.options.activation
     x, bias, factor, skip = _widened(call.x, call.bias, call.factor, call.skip)

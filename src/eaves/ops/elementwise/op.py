@@ -1,14 +1,27 @@
-"""The element-wise steps of a transformer. Only `convert` uses them, and only a GPU has kernels for them."""
+"""Element-wise steps, such as those of a transformer. Only `convert` uses them, and only on a GPU."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from eaves.ops.common.activations import IDENTITY
 from eaves.ops.common.norm import ShapeAndType
 from eaves.ops.elementwise import planner
 from eaves.ops.elementwise.problem import WHOLE, Options, Wanted
 from eaves.runtime.gpu.source import MOST_DIMS
 from eaves.runtime.operation import Backward, Operation
 from eaves.runtime.signature import Call
+
+
+def copy_into(out: Any, x: Any) -> Any:
+    """`out.copy_(x)` for two tensors of one shape, outside autograd."""
+    return COPY.on_tensors.call((x, out), (out.dtype,))
+
+
+def sum_rows(x: Any, dtype: Any) -> Any:
+    """`x.sum(1, keepdim=True)` for `(samples, rows, channels)`. That is the gradient of a `skip` for each sample."""
+    wanted = Wanted(None, None, None, ShapeAndType((WHOLE, 1, WHOLE), dtype))
+    *_, sums = MULTIPLY_ADD_BACKWARD.on_tensors.call((x, None, None, None), (Options(IDENTITY, 2), wanted))
+    return sums
 
 
 def multiply_add(x: Any, bias: Any, factor: Any, skip: Any, options: Options, dtype: Any) -> Any:
@@ -45,6 +58,9 @@ def _gradient(call: Call, names: frozenset[str]) -> Backward:
     return Backward(MULTIPLY_ADD_BACKWARD, (call.options, wanted), reads, {"skip": "dy"} if passes_dy else {})
 
 
+COPY = Operation(
+    "copy", planner.convert, ("y",), outs={"y": "out"}, decomposition=f"{__package__}.decomposition:convert"
+)
 MULTIPLY_ADD = Operation(
     "multiply_add",
     planner.multiply_add,

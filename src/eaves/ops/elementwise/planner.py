@@ -4,11 +4,21 @@ from collections.abc import Mapping
 
 from eaves.ops.common.norm import ShapeAndType
 from eaves.ops.elementwise.problem import Options, Wanted, gradient_shape, takes_operand
-from eaves.runtime.copy import copy_of
+from eaves.runtime import checks
+from eaves.runtime.copy import copy, copy_of
 from eaves.runtime.dtypes import DType
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
 from eaves.runtime.view import Shape, View, memory_order, merge_axes
+
+
+@planned(writes=["out"])
+def convert(plan: Plan, x: View, out: View | None, /, dtype: DType) -> View:
+    checks.shape("out", out, x.shape)
+    y = out or plan.empty_like(x, dtype)
+    if not plan.is_outline:
+        copy(plan, y, x)
+    return y
 
 
 @planned()

@@ -4,7 +4,7 @@ A norm's `state` is that of `batch_norm.op.State`. Whether a tensor is large eno
 """
 
 import eaves.runtime.pytorch.operator  # noqa: F401 (A compiled model must find `Operation.on_tensors` settled.)
-from eaves.ops.elementwise.op import can_rotate, multiply_add, rotate
+from eaves.ops.elementwise.op import can_rotate, copy_into, multiply_add, rotate, sum_rows
 from eaves.ops.fused.affine import add_bias, gate
 from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias, layer_norm_with_alias
 from eaves.ops.fused.cancelled_bias import track_cancelled_bias, weight_for_cancelled_bias
@@ -13,8 +13,11 @@ from eaves.ops.fused.plane_means import plane_means
 from eaves.ops.fused.pooled_norm import batch_norm_max_pool, can_pool_batch_norm
 from eaves.ops.pool.op import avg_window, max_window, pool
 from eaves.ops.pool.problem import Options as Window
+from eaves.ops.resize.op import resize
+from eaves.ops.resize.problem import Options as Sampling
 
 __all__ = [
+    "Sampling",
     "Window",
     "add_bias",
     "alias_or_tensor",
@@ -25,6 +28,7 @@ __all__ = [
     "can_pair",
     "can_pool_batch_norm",
     "can_rotate",
+    "copy_into",
     "gate",
     "group_norm_with_alias",
     "layer_norm_with_alias",
@@ -32,7 +36,9 @@ __all__ = [
     "multiply_add",
     "plane_means",
     "pool",
+    "resize",
     "rotate",
+    "sum_rows",
     "track_cancelled_bias",
     "weight_for_cancelled_bias",
 ]

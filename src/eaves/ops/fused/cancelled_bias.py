@@ -24,5 +24,6 @@ def track_cancelled_bias(bias: Tensor, state: State) -> None:
     if mean is None or (momentum is None and count is None):
         return
     with torch.no_grad():
+        bias = bias.to(mean.dtype)
         unversioned(mean).add_(bias / count if momentum is None else bias * as_number(momentum))
         unversioned(var).add_(bias - bias)

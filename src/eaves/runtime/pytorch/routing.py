@@ -31,7 +31,7 @@ def route(*arrays: Any) -> str:
         return DECOMPOSITION if modes.is_exporting() else DISPATCHER
     if torch.jit.is_tracing():
         return DECOMPOSITION
-    if modes.has_dispatch_mode() or x.is_meta:
+    if modes.must_dispatch() or x.is_meta:
         return DISPATCHER
     for array in arrays:
         if isinstance(array, Tensor) and not _holds_its_values(array):

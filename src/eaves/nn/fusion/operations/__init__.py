@@ -14,5 +14,6 @@ from eaves.nn.fusion.operations import (  # noqa: F401
     loss,
     lrn,
     pool,
+    resize,
     softmax,
 )

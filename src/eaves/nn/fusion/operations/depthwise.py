@@ -88,7 +88,7 @@ def _pays(x: Tensor, settings: Settings) -> bool:
     weight = settings.weight
     if not x.is_cpu:
         work = x.numel() * (weight.numel() // settings.groups)
-        return work >= _TAPS_AT_FEWEST_ELEMENTS * sizes.FEWEST_ELEMENTS and x.dtype != torch.float64
+        return work >= _TAPS_AT_FEWEST_ELEMENTS * sizes.fewest_elements() and x.dtype != torch.float64
     if x.ndim != weight.ndim:
         return False
     width, stride = x.shape[-1], settings.stride[-1]

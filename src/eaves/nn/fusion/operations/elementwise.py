@@ -93,8 +93,8 @@ class Cast(Operation):
 
 
 def to_autocast_type(x: Tensor) -> Tensor:
-    """What replay puts before several linear layers that are the only consumers of x. Each would cast x for itself."""
-    return x.to(autocast_type(x) or x.dtype)
+    """The one cast for several linear layers that read x. Each would cast it for itself, and make it contiguous."""
+    return x.to(autocast_type(x) or x.dtype, memory_format=torch.contiguous_format)
 
 
 def channel_axis_of(x: Tensor) -> int:

@@ -14,6 +14,7 @@ from eaves.nn.fusion.rules.norm_pair import PairNorms
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
 from eaves.nn.fusion.rules.pooling import FasterPool
 from eaves.nn.fusion.rules.residual import FuseResidual
+from eaves.nn.fusion.rules.resizing import FasterResize
 from eaves.nn.fusion.rules.result_type import ResultForConsumer
 from eaves.nn.fusion.rules.squeeze_excitation import Gate, MeanWithViewGradient
 from eaves.nn.fusion.rules.unbind import UnbindInMemoryOrder
@@ -31,6 +32,7 @@ RULES: tuple[Rule, ...] = (
     DeferBias(),
     PoolBeforeNorm(),
     FasterPool(),
+    FasterResize(),
     MeanWithViewGradient(),
     Gate(),
     DeferHead(),

@@ -6,7 +6,7 @@ import torch
 
 from eaves.nn.fusion import transformers
 from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, tensor_of
-from eaves.nn.fusion.operations.elementwise import Cast, MultiplyAdd
+from eaves.nn.fusion.operations.elementwise import Cast, MultiplyAdd, to_autocast_type
 from eaves.nn.fusion.operations.layer_norm import LayerNorm
 from eaves.nn.fusion.operations.linear import Linear
 from eaves.nn.fusion.window import Window
@@ -51,7 +51,7 @@ class CastOnce(Rule):
         x = tensor_of(value)
         source, cast = window.notes.get(_LAST_CAST, (None, None))
         if source is not x:
-            cast = window.tensor_for_operation(value).to(autocast_type(x))
+            cast = to_autocast_type(window.tensor_for_operation(value))
             window.notes[_LAST_CAST] = x, cast
         window.share(value)
         operation.x = cast

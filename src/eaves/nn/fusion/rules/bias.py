@@ -45,7 +45,7 @@ class DeferBias(Rule):
             return False
         shrinkage = stride ** (x.ndim - 2) if isinstance(stride, int) else math.prod(stride)
         outputs, inputs = weight.shape[:2]
-        return x.numel() * outputs >= sizes.FEWEST_ELEMENTS * inputs * shrinkage
+        return x.numel() * outputs >= sizes.fewest_elements() * inputs * shrinkage
 
     def apply(self, window: Window, value: Any, operation: Convolution) -> Value | None:
         if window.pending:  # A norm that waits for this result would lose its add to the bias.

@@ -24,8 +24,9 @@ _NARROW_TILE = 8
 """So many vectors are one cache line. A tile of this width wastes few threads on a short row."""
 _BATCH = 2
 """A thread loads this many rows at a time."""
-_ROUNDS_WITH_SUMS = 4
-"""With this many batches for each thread, the blocks' sums are about a hundredth of the memory traffic."""
+_ROUNDS = 4
+"""With this many batches for each thread, the blocks' sums are about a hundredth of the memory traffic. An activation
+of one array needs as many, since it leaves few instructions to spare for working out addresses."""
 
 
 class _Tiles(NamedTuple):
@@ -38,19 +39,18 @@ class _Tiles(NamedTuple):
 
 
 def multiply_add(plan: Plan, views: Mapping[str, View], activation: Activation) -> None:
-    _launch(plan, FORWARD, _tile(plan, views, rounds=1), views, views["x"], activation)
+    rounds = _ROUNDS if activation and "factor" not in views else 1
+    _launch(plan, FORWARD, _tile(plan, views, rounds), views, {}, activation)
 
 
 def multiply_add_backward(plan: Plan, views: Mapping[str, View], activation: Activation) -> None:
     """A gradient whose rows have a stride of 0 is a sum over them. Each tile writes its own terms of that sum."""
-    dy = views["dy"]
     totals = {name: views[name] for name in _MAY_BE_SUMS if name in views and views[name].strides[1] == 0}
-    tiles = _tile(plan, views, _ROUNDS_WITH_SUMS if totals else 1)
-    (samples, parts, _), channels = tiles.counts, dy.shape[-1]
+    tiles = _tile(plan, views, _ROUNDS if totals else 1)
+    (samples, parts, _), channels = tiles.counts, views["dy"].shape[-1]
     terms = {name: plan.empty((parts, samples, channels), plan.real) for name in totals}
     written = {name: view.permute((1, 0, 2)) for name, view in terms.items()}
-    sums = {f"SUMS_{name.upper()}": name in totals for name in _MAY_BE_SUMS}
-    _launch(plan, BACKWARD, tiles, {**views, **written}, dy, activation, **sums)
+    _launch(plan, BACKWARD, tiles, views, written, activation)
     for name, total in totals.items():
         shape = (parts, samples * channels) if total.strides[0] else (parts * samples, channels)
         sum_terms(plan, [terms[name].reshape(shape)], [total])
@@ -88,18 +88,20 @@ def _launch(
     kernel: GpuKernel,
     tiles: _Tiles,
     views: Mapping[str, View],
-    whole: View,
+    terms: Mapping[str, View],
     activation: Activation,
-    **flags: bool,
 ) -> None:
-    arrays = {name: views.get(name) for name in _ARRAYS[kernel]}
-    flags |= {f"HAS_{name.upper()}": view is not None for name, view in arrays.items()}
+    """`terms` has the arrays that the kernel writes in the place of the views that are sums."""
+    flags = {}
+    for name in _ARRAYS[kernel]:
+        flags[f"HAS_{name.upper()}"] = name in views
+        flags[f"REPEATS_{name.upper()}"] = name in views and views[name].strides[1] == 0
     plan.launch(
         kernel,
         tiles.grid,
         {**tiles.constants, **flags, "ACTIVATION": activation.c},
-        **with_strides(arrays),
+        **with_strides({name: terms.get(name, views.get(name)) for name in _ARRAYS[kernel]}),
         tiles=tiles.counts,
-        shape=whole.shape,
+        shape=next(iter(views.values())).shape,
         slope=activation.slope,
     )

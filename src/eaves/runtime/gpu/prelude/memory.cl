@@ -128,7 +128,15 @@ INLINE void insert_bits(const int type, Raw *raw, const int lane, u64 bits)
 {
     const int byte = lane * BYTES_OF(type);
     raw->word[byte / 4] |= (uint)bits << byte % 4 * 8;
-    if (type == F64) raw->word[byte / 4 + 1] = bits >> 32;
+    if (BYTES_OF(type) == 8) raw->word[byte / 4 + 1] = bits >> 32;
+}
+
+// One element's bits are the lowest of the result.
+INLINE u64 bits_at(const int type, const Raw raw, const int lane)
+{
+    const int byte = lane * BYTES_OF(type);
+    const uint low = raw.word[byte / 4] >> byte % 4 * 8;
+    return BYTES_OF(type) == 8 ? (u64)raw.word[byte / 4 + 1] << 32 | low : low;
 }
 
 INLINE Raw pack_as(const int type, const Vec vec)
@@ -281,13 +289,12 @@ INLINE Raw read_lanes(const int type, GLOBAL const void *p, int first, int stop,
 INLINE void write_lanes(const int type, GLOBAL void *p, const Raw raw, int first, int stop)
 {
     EACH_LANE(lane) {
-        const int byte = lane * BYTES_OF(type);
-        const uint bits = raw.word[byte / 4] >> byte % 4 * 8;
+        const u64 bits = bits_at(type, raw, lane);
         if (lane >= first && lane < stop) {
             if (BYTES_OF(type) == 1) ((GLOBAL uchar *)p)[lane] = bits;
             if (BYTES_OF(type) == 2) ((GLOBAL ushort *)p)[lane] = bits;
             if (BYTES_OF(type) == 4) ((GLOBAL uint *)p)[lane] = bits;
-            if (BYTES_OF(type) == 8) ((GLOBAL u64 *)p)[lane] = (u64)raw.word[byte / 4 + 1] << 32 | bits;
+            if (BYTES_OF(type) == 8) ((GLOBAL u64 *)p)[lane] = bits;
         }
     }
 }

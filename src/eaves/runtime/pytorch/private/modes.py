@@ -48,6 +48,12 @@ def announce_to_inductor(name: str) -> None:
 _dispatch_modes = look_up("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 
 
+def must_dispatch() -> bool:
+    """Whether a dispatch mode must see Eaves' calls. One of Eaves' own `lets_eaves_pass`."""
+    count = has_dispatch_mode()
+    return count > 0 and count > sum(hasattr(mode, "lets_eaves_pass") for mode in _dispatch_modes())
+
+
 def announce_flops(overload: Any, formula: Callable[..., int]) -> None:
     """Give each `FlopCounterMode` that is active the formula for this operator.
 

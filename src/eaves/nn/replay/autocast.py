@@ -1,0 +1,87 @@
+"""Autocast casts each operand of a linear layer or a convolution by itself. A trace shows where one cast would do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from eaves.nn.fusion import sizes
+from eaves.nn.fusion.operations.elementwise import to_autocast_type
+from eaves.nn.fusion.operations.resize import Interpolate
+from eaves.nn.inputs import HALVES
+from eaves.nn.replay.nodes import arguments, convolution_after, example_of, has_one_mode, is_steady, replace_with
+
+_LAYERS = (functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
+
+
+def half_types(graph: fx.Graph) -> dict[int, torch.dtype]:
+    """By their places among the inputs, the weights whose casts autocast would keep, with the type of those casts."""
+    found = {}
+    for index, weight in enumerate(graph.find_nodes(op="placeholder")):
+        if is_steady(weight) and example_of(weight).dtype is torch.float32 and example_of(weight).requires_grad:
+            types = {_cast_for(layer, weight) for layer in weight.users}
+            if len(types) == 1 and types <= set(HALVES):
+                (found[index],) = types
+    return found
+
+
+def _cast_for(layer: fx.Node, weight: fx.Node) -> Any:
+    is_parameter = layer.op == "call_function" and layer.target in _LAYERS and weight in layer.args[1:3]
+    return example_of(layer).dtype if is_parameter else None
+
+
+def cast_early(graph: fx.Graph) -> None:
+    for edit in (_share_cast, _cast_before_joining, _resize_in_half):
+        for node in list(graph.nodes):
+            if node.users and is_steady(node) and example_of(node).dtype is torch.float32 and example_of(node).numel():
+                edit(node)
+
+
+def _share_cast(x: fx.Node) -> None:
+    """Several linear layers under autocast are the only consumers of a float32 tensor."""
+    layers = sorted(x.users)
+    are_linear = all(
+        each.target is functional.linear and each.args[:1] == (x,) and x not in each.args[1:] for each in layers
+    )
+    if len(layers) < 2 or not are_linear:
+        return
+    if all(example_of(each).dtype in HALVES for each in layers) and has_one_mode(layers[0], layers[-1]):
+        with x.graph.inserting_before(layers[0]):
+            cast = x.graph.call_function(to_autocast_type, (x,))
+        for layer in layers:
+            layer.replace_input_with(x, cast)
+
+
+def _half_type_after(node: fx.Node, *steps: str) -> Any:
+    """The type to which a convolution will cast the result, if nothing else reads it."""
+    layer = convolution_after(node, *steps)
+    return example_of(layer).dtype if layer is not None and example_of(layer).dtype in HALVES else None
+
+
+def _cast_before_joining(joined: fx.Node) -> None:
+    """A cast of each part gives the values that a cast of the whole does, and the half parts are never widened."""
+    match arguments(joined, "cat", "dim"), _half_type_after(joined):
+        case [[*parts], *rest], torch.dtype() as dtype:
+            replace_with(joined, _join_as, dtype, parts, *rest)
+
+
+def _join_as(dtype: torch.dtype, parts: list[Tensor], *dim: int) -> Tensor:
+    return torch.cat([part.to(dtype) for part in parts], *dim)
+
+
+def _resize_in_half(resized: fx.Node) -> None:
+    """On a GPU, autocast makes a resized image float32. The kernel computes in that type, and rounds once."""
+    user = next(iter(resized.users))
+    is_joined = len(resized.users) == 1 and user.target is _join_as
+    dtype = user.args[0] if is_joined else _half_type_after(resized)
+    if resized.target is not functional.interpolate or dtype is None or len(resized.all_input_nodes) != 1:
+        return
+    x = example_of(resized.all_input_nodes[0])
+    if x.device.type == sizes.DEVICE_TYPE and Interpolate(*resized.args, **resized.kwargs).result_size(x) is not None:
+        replace_with(resized, _resize_as, dtype, *resized.args, **resized.kwargs)
+
+
+def _resize_as(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    operation = Interpolate(*args, **kwargs)
+    return operation.resize(operation.x, dtype)

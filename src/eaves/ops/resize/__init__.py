@@ -1,0 +1,1 @@
+"""Bilinear and nearest resizing of images."""
