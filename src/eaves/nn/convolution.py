@@ -24,12 +24,18 @@ class Settings(NamedTuple):
     bias: Any
     stride: tuple[int, ...]
     padding: Any
+    """`convert` may also put a pair `(before, after)` here for each axis."""
     dilation: tuple[int, ...]
     groups: int
 
+    def sides(self, axis: int) -> tuple[int, int]:
+        """The padding before and after an axis, unless it is "same"."""
+        padding = 0 if isinstance(self.padding, str) else self.padding[axis]
+        return padding if type(padding) is tuple else (padding, padding)
+
     def window(self) -> Window:
-        padding = (0,) if isinstance(self.padding, str) else tuple(self.padding)
-        return Window(tuple(self.stride), padding, padding, tuple(self.dilation), self.padding == "same")
+        before, after = zip(*[self.sides(axis) for axis in range(len(self.stride))], strict=True)
+        return Window(tuple(self.stride), before, after, tuple(self.dilation), self.padding == "same")
 
 
 class Conv2d(Namesake, nn.Conv2d):
@@ -111,7 +117,7 @@ def is_valid(settings: Settings, x: Tensor) -> bool:
     for axis in range(axes):
         stride, dilation = settings.stride[axis], settings.dilation[axis]
         span = (filters[2 + axis] - 1) * dilation
-        added = span if padding == "same" else 0 if padding == "valid" else 2 * padding[axis]
+        added = span if padding == "same" else sum(settings.sides(axis))
         if stride < 1 or dilation < 1 or added < 0 or shape[axis - axes] + added <= span:
             return False
     return True

@@ -1,10 +1,11 @@
 """What `convert` does with depthwise convolutions of images and volumes."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
-from nn.support import as_large_on, needs_gpu, on_each_device, train_once
+from nn.support import as_large_on, graph_nodes, needs_gpu, on_each_device, original_and_converted, train_once
 from torch import nn
 from torch.nn import functional as F
 
@@ -125,6 +126,43 @@ def test_timms_same_padding():
     assert_same_step(ours, theirs, x)
     assert activations_run(ours, x) == ["identity"]
     assert all(row.converted for row in eaves.nn.summary(ours))
+    assert not any("Pad" in name for name in graph_nodes(ours(x.requires_grad_())))
+
+
+def inverted_residual(activation, convolution):
+    norms = [nn.BatchNorm2d(WIDTH) for _ in range(2)]
+    return nn.Sequential(nn.Conv2d(4, WIDTH, 1), norms[0], activation, convolution, norms[1], activation)
+
+
+def same_convolution():
+    return depthwise(kind=pytest.importorskip("timm.layers").Conv2dSame, stride=2, bias=False)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("activation", "convolution"),
+    [(nn.ReLU6(True), depthwise), (nn.LeakyReLU(0.2), same_convolution), (nn.SiLU(), lambda: depthwise(5))],
+)
+def test_the_norms_round_it_are_fused(as_if_large, activation, convolution, training):
+    model = inverted_residual(activation, convolution()).train(training)
+    theirs, ours = (
+        each.to(as_if_large, torch.float32, memory_format=torch.channels_last) for each in original_and_converted(model)
+    )
+    x, is_small = torch.randn(2, 4, 6, 29, device=as_if_large), model[3].kernel_size == (3, 3)
+    assert_same_step(ours, theirs, x)
+    assert ("EavesBatchNormDepthwiseBackward" in graph_nodes(ours(x))) == (training and is_small)
+    theirs(x)
+    with (
+        torch.no_grad(),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        mock.patch("eaves.nn.fusion.operations.depthwise._FEWEST_FOR_CPU_INFERENCE", 0),
+    ):
+        with eaves.explain() as launches:
+            y = ours(x)
+        torch.testing.assert_close(y, theirs(x), rtol=1e-4, atol=1e-4)
+    if as_if_large == "cuda" and not training and is_small:
+        assert [launch.kernel for launch in launches][-2:] == ["make_table", "slide"]
+        assert {"before_mean", "after_mean"} <= {name for name, each in launches[-2].arguments.items() if each}
 
 
 def test_a_converted_block_compiles_to_one_graph():

@@ -93,6 +93,41 @@ def test_steps_run_as_one(as_if_large, forward, kernels):
     torch.testing.assert_close(second_derivative(converted[0]), second_derivative(original[0]))
 
 
+def modulated(self, x):
+    scale, shift = self.up(x.mean(1)).repeat(1, 2).chunk(2, 1)
+    return x + self.gate(F.layer_norm(x, (WIDTH,)) * (1 + scale[:, None]) + shift[:, None].sin())
+
+
+def modulated_without_a_shift(self, x):
+    return (1 + self.up(x[:, :1])) * F.rms_norm(x, (WIDTH,)) + x
+
+
+def modulated_for_each_token(self, x):
+    return F.layer_norm(x, (WIDTH,)) * (1 + self.up(x))
+
+
+def modulated_in_one_line(self, x):
+    scale, shift = self.up(x.mean(1)).repeat(1, 2).chunk(2, 1)
+    return x + self.gate(F.layer_norm(x, (WIDTH,)) * (1 + scale[:, None]) + shift[:, None])
+
+
+@pytest.mark.parametrize(
+    ("forward", "has_product"),
+    [
+        (modulated_in_one_line, False),
+        (modulated, False),
+        (modulated_without_a_shift, False),
+        (modulated_for_each_token, True),
+    ],
+)
+def test_a_norm_without_parameters_takes_its_modulation(as_if_large, forward, has_product):
+    model = type("Custom", (Steps,), {"forward": forward})()
+    original, converted = (each.to(as_if_large) for each in original_and_converted(model))
+    x = torch.randn(2, 3, WIDTH, dtype=torch.float64, device=as_if_large, requires_grad=True)
+    compare(original, converted, x)
+    assert bool({"MulBackward0", STEP} & set(graph_nodes(converted(x)))) == has_product
+
+
 @pytest.mark.parametrize(("order", "dim"), [((2, 0, 3, 1, 4), 0), ((0, 3, 2, 1, 4), 2), ((4, 2, 1, 0, 3), 1)])
 def test_unbound_parts_give_a_gradient_in_memory_order(as_if_large, order, dim):
     strides = []
@@ -168,7 +203,7 @@ def eaves_nodes(outputs):
         ("transformers/Qwen3ForCausalLM", (9, 2, 4)),
         ("transformers/BertForMaskedLM", (6, 3, 0)),
         ("timm/deit3_small_patch16_224", (5, 6, 0)),
-        ("diffusers/DiTTransformer2DModel", (5, 13, 0)),
+        ("diffusers/DiTTransformer2DModel", (5, 9, 0)),
     ],
 )
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])

@@ -7,6 +7,7 @@ import pytest
 import eaves
 from eaves.ops.batch_norm.op import normalize
 from eaves.ops.common.activations import IDENTITY, RELU, SILU
+from eaves.ops.depthwise_conv.problem import Window
 from eaves.ops.group_norm import op as group_norm
 
 torch = pytest.importorskip("torch")
@@ -59,6 +60,14 @@ def along_channels(bias):
     return bias[:, None, None]
 
 
+def filter_of(t):
+    return fused.Filter(t.other[0, :, None, :3, :3], t.bias)
+
+
+def strided(t, activation):
+    return fused.convolution_for(t.x, Window((2,), (1,), (1,)), activation)
+
+
 CASES = {
     "alias of y": (
         lambda t: fused.batch_norm_with_alias(t.x, t.other, t.first, RELU, False),
@@ -83,6 +92,14 @@ CASES = {
     "pooled norm": (
         lambda t: [fused.batch_norm_max_pool(t.x, t.first, RELU, fused.max_window(t.x, 3, 2, 1))],
         lambda t: [F.max_pool2d(norm(t.x, t.first).relu(), 3, 2, 1)],
+    ),
+    "norm and depthwise convolution": (
+        lambda t: [fused.train_norm_and_convolve(t.x, t.first, SILU, filter_of(t), strided(t, RELU))],
+        lambda t: [F.conv2d(F.silu(norm(t.x, t.first)), *filter_of(t), 2, 1, groups=CHANNELS).relu()],
+    ),
+    "resizing": (
+        lambda t: [fused.resize(t.x, fused.Sampling(True, False), (16, 13), True, t.x.dtype)],
+        lambda t: [F.interpolate(t.x, (16, 13), mode="bilinear")],
     ),
     "pools": (
         lambda t: (fused.pool(t.x, fused.max_window(t.x, 3, 2, 1)), fused.pool(t.other, fused.avg_window(t.other, 2))),
@@ -172,11 +189,14 @@ def test_compiles_once_for_all_sizes(torch_backend, name):
     for size, stance in (((3, CHANNELS, 7, 6), "default"), ((5, CHANNELS, 9, 10), "fail_on_recompile")):
         with torch.compiler.set_stance(stance), eaves.explain() as launches:
             found = step(compiled, Tensors(torch_backend.device, size))
-        assert launches or (name == "pools" and torch_backend.device == "cpu")
+        assert launches or (name in ("pools", "resizing") and torch_backend.device == "cpu")
         assert_same(found, step(theirs, Tensors(torch_backend.device, size)))
 
 
-@pytest.mark.parametrize("name", ["alias of x", "group norm with an alias", "pair", "pooled norm"])
+@pytest.mark.parametrize(
+    "name",
+    ["alias of x", "group norm with an alias", "pair", "pooled norm", "norm and depthwise convolution", "resizing"],
+)
 def test_the_fake_results_are_those_of_the_kernels(torch_backend, name):
     def train():
         step(CASES[name][0], Tensors(torch_backend.device))

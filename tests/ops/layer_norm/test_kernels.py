@@ -6,8 +6,10 @@ from backends import LAYOUTS, bfloat16, float16, float32, float64, kernels_of, l
 from layer_norm_cases import Case
 
 import eaves
-from eaves.ops.common.norm import Phase
-from eaves.ops.layer_norm import reference
+from eaves.ops.common.activations import IDENTITY
+from eaves.ops.common.norm import Phase, ShapeAndType
+from eaves.ops.layer_norm import planner, reference
+from eaves.ops.layer_norm.problem import Options
 from eaves.runtime.accuracy import assert_close
 from eaves.runtime.gpu.cuda import cuda_device
 
@@ -140,3 +142,24 @@ def test_several_normalized_axes_may_lie_in_any_order(backend, order):
 def test_more_axes_than_a_kernel_takes_cost_one_copy(backend):
     forward, _ = Case(random((3,) * 6 + (8,))[(np.s_[:2],) * 6], affine=False).check(backend)
     assert kernels_of(forward) == ["copy", "forward"]
+
+
+@pytest.mark.sanitize
+@on("opencl", "cuda")
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 70, 40), float32), ((2, 3, 9001), bfloat16)])
+def test_each_sample_may_have_parameters_of_its_own(backend, shape, dtype):
+    """Only `convert` asks for that, so this calls the planners."""
+    x, dy, (samples, _, width) = random(shape, dtype), random(shape, dtype, seed=1), shape
+    weight, bias = np.split(random((samples, 2 * width), bfloat16, seed=2), 2, 1)
+    options, form = Options((width,), None, True, IDENTITY, modulates=True), ShapeAndType(weight.shape, float32)
+    held = [backend.put(each) for each in (x, dy, weight, bias)]
+    y, _, statistics = planner.forward(held[0], None, None, *held[2:], 1e-5, options, None, planner.Result(), True)
+    arrays = *held[:2], None, statistics, *held[2:], 1e-5
+    gradients = planner.backward(*arrays, options, planner.Wanted(True, form, form))[:3]
+    for sample in range(samples):
+        expected_y, _, saved = reference.layer_norm(
+            x[sample], width, weight[sample], bias[sample], return_sum=True, return_saved=True
+        )
+        expected = expected_y, *reference.layer_norm_backward(dy[sample], x[sample], saved)
+        for found, wanted in zip((y, *gradients), expected, strict=True):
+            assert_close(backend.get(found)[sample], wanted)

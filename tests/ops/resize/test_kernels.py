@@ -1,4 +1,4 @@
-"""The kernels against PyTorch's `interpolate` in float64. Only `convert` reaches them, so these tests call the planners."""
+"""The kernels against PyTorch's `interpolate` in float64. Only `convert` uses them, so these call the planners."""
 
 import numpy as np
 import pytest

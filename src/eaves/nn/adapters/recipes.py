@@ -132,9 +132,14 @@ def _check_example(
     expected = expect(x, expected_state, training, eps)
     for name in children:
         expected = _CHILDREN[name](expected)
+    states = [(state[name], expected_state[name]) for name in state]
+    check_agrees(module_class, lambda: [(module_class.forward(example, x), expected), *states])
+
+
+def check_agrees(module_class: type, pairs: Callable[[], list[tuple[Tensor, Tensor]]]) -> None:
+    """`pairs` runs the class's code on an example, and gives each result beside the one that Eaves expects."""
     try:
-        pairs = [(module_class.forward(example, x), expected), *((state[name], expected_state[name]) for name in state)]
-        agrees = all(torch.allclose(found, wanted, rtol=1e-9, atol=0) for found, wanted in pairs)
+        agrees = all(torch.allclose(found, wanted, rtol=1e-9, atol=0) for found, wanted in pairs())
     except Exception:  # Code that has changed may fail in any way.
         agrees = False
     if not agrees:

@@ -47,6 +47,10 @@ def is_deferred(operand: Any) -> bool:
     return type(operand) is Value and operand.pending is not None and operand.pending.defers
 
 
+def other_operand(value: Value, operation: "Operation") -> Any:
+    return operation.other if value is operation.x else operation.x
+
+
 class Operation:
     """One call of a layer, function or operator of PyTorch that Eaves knows.
 

@@ -1,4 +1,4 @@
-"""Finds the RMS norms and rotary embeddings that a traced graph spells out, and makes each one call.
+"""Finds the RMS norms, rotary embeddings and paddings that a traced graph spells out, and makes each one call.
 
 Rewritten code knows a norm by its module and a rotary embedding by its function. A trace has neither, but shows every
 step with its shape and type, and every consumer of each result.
@@ -13,8 +13,18 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from eaves.nn.fusion import sizes
+from eaves.nn.fusion.operations.depthwise import padded_conv2d
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
-from eaves.nn.replay.nodes import arguments, either_way, example_of, has_one_mode, is_steady, only_user, replace_with
+from eaves.nn.replay.nodes import (
+    arguments,
+    convolution_after,
+    either_way,
+    example_of,
+    has_one_mode,
+    is_steady,
+    only_user,
+    replace_with,
+)
 from eaves.ops import fused
 from eaves.runtime.view import memory_order
 
@@ -22,7 +32,7 @@ _NORMALIZE_EPS = 1e-12
 
 
 def gather(graph: fx.Graph) -> None:
-    for find in (_rms_norm, _channel_norm, _rotary_embedding):
+    for find in (_rms_norm, _channel_norm, _rotary_embedding, _padded_convolution):
         for node in list(graph.nodes):
             example = example_of(node)
             if node.users and is_steady(node) and example.numel():
@@ -107,6 +117,17 @@ def _rotary_embedding(total: fx.Node) -> None:
     if are_halves and takes_tables and example.device.type == sizes.DEVICE_TYPE:
         last = _after_casts(total)
         _replace(last, fused.rotate, x, cos, sin, example_of(last).dtype)
+
+
+def _padded_convolution(padded: fx.Node) -> None:
+    """`F.pad` with zeros, and a depthwise convolution after it."""
+    layer = convolution_after(padded)
+    match arguments(padded, "pad", "mode", "value"):
+        case [x, [_, _, _, _] as sides, *fill] if layer is not None and is_steady(x) and len(layer.args) > 1:
+            adds_zeros = all(each in ("constant", 0, None) for each in fill) and min(sides) >= 0
+            if adds_zeros and example_of(layer.args[1]).shape[1] == 1 and has_one_mode(padded, layer):
+                replace_with(layer, padded_conv2d, x, tuple(sides), *layer.args[1:], **layer.kwargs)
+                padded.graph.erase_node(padded)
 
 
 # Reading and editing the graph.

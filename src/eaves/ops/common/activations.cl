@@ -4,11 +4,29 @@
 INLINE real identity(real z, real slope) { return z; }
 INLINE real identity_backward(real dy, real z, real slope) { return dy; }
 
-// Each test is false for NaN, which therefore passes through.
-INLINE real relu(real z, real slope) { return z <= 0 ? 0 : z; }
+// NaN passes through these two.
+#if ARCH >= 80 && !REAL_IS_DOUBLE
+INLINE real at_least(real z, real low)
+{
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(low));
+    return z;
+}
+
+INLINE real at_most(real z, real high)
+{
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(high));
+    return z;
+}
+#else
+INLINE real at_least(real z, real low) { return z <= low ? low : z; }
+INLINE real at_most(real z, real high) { return z >= high ? high : z; }
+#endif
+
+// Each test is false for NaN, whose gradient therefore passes through.
+INLINE real relu(real z, real slope) { return at_least(z, 0); }
 INLINE real relu_backward(real dy, real z, real slope) { return z <= 0 ? 0 : dy; }
 
-INLINE real relu6(real z, real slope) { return z <= 0 ? 0 : z >= 6 ? 6 : z; }
+INLINE real relu6(real z, real slope) { return at_most(at_least(z, 0), 6); }
 INLINE real relu6_backward(real dy, real z, real slope) { return z <= 0 || z >= 6 ? 0 : dy; }
 
 INLINE real leaky_relu(real z, real slope) { return z > 0 ? z : z * slope; }

@@ -118,10 +118,13 @@ def _gradient(call: Call, wanted: frozenset[str]) -> Backward:
     return Backward(BACKWARD, (call.window, call.activation, _wanted(wanted)))
 
 
-def _flops_of_one_pass(call: Call) -> int:
+def flops_of_one_pass(x: Any, weight: Any, window: Window) -> int:
     """A multiplication and an addition for each tap of each result."""
-    results = call.window.result_shape(call.x, call.window.axes(call.x, call.weight))
-    return 2 * math.prod(call.weight.shape[2:]) * math.prod(results)
+    return 2 * math.prod(weight.shape[2:]) * math.prod(window.result_shape(x, window.axes(x, weight)))
+
+
+def _flops(call: Call) -> int:
+    return flops_of_one_pass(call.x, call.weight, call.window)
 
 
 FORWARD = Operation(
@@ -130,7 +133,7 @@ FORWARD = Operation(
     ("y",),
     outs={"y": "out"},
     parameter="weight",
-    flops=_flops_of_one_pass,
+    flops=_flops,
     decomposition=f"{__package__}.decomposition:forward",
     native=f"{__package__}.decomposition:native",
     gradient=_gradient,
@@ -140,6 +143,6 @@ BACKWARD = Operation(
     planner.backward,
     DepthwiseGradients._fields,
     parameter="weight",
-    flops=lambda call: (call.wanted.x + call.wanted.weight) * _flops_of_one_pass(call),
+    flops=lambda call: (call.wanted.x + call.wanted.weight) * _flops(call),
     decomposition=f"{__package__}.decomposition:backward",
 )

@@ -1,5 +1,8 @@
 """Checks a call's shapes, brings it to a `Problem`, and hands that to the back end."""
 
+from dataclasses import replace
+from typing import Any
+
 from eaves.ops.common.activations import Activation, Keeps
 from eaves.ops.depthwise_conv.problem import Axis, Gradients, Problem, Wanted, Window, order_of
 from eaves.runtime import checks
@@ -26,13 +29,28 @@ def forward(
     dtype: DType | None,
 ) -> View:
     """`dtype` is the type of a new result, if it is not that of x."""
+    return plan_forward(plan, x, weight, bias, out, window, activation, dtype)
+
+
+def plan_forward(
+    plan: Plan,
+    x: View,
+    weight: View,
+    bias: View | None,
+    out: View | None,
+    window: Window,
+    activation: Activation,
+    dtype: DType | None,
+    **norms: Any,
+) -> View:
+    """`norms` are the fields of a `Problem` that describe norms."""
     axes = window.axes(x, weight, bias)
     shape = window.result_shape(x, axes)
     checks.shape("out", out, shape)
     y = out or plan.empty(shape, x.dtype if dtype is None else dtype, order_of(x.shape, x.strides))
     plan.compute_in(x.dtype, y.dtype)
     if not plan.is_outline and y.size:
-        problem = _problem(plan, _image(x, window), weight, bias, axes, activation)
+        problem = replace(_problem(plan, _image(x, window), weight, bias, axes, activation), **norms)
         image = _image(y, window)
         written = _writable(plan, problem, image)
         plan.back_end(__package__).forward(plan, problem, written)
@@ -54,6 +72,21 @@ def backward(
     wanted: Wanted,
 ) -> tuple[View | None, View | None, View | None]:
     """Returns dx, dweight and dbias, each if it is `wanted`."""
+    return plan_backward(plan, x, weight, bias, dy, window, activation, wanted)
+
+
+def plan_backward(
+    plan: Plan,
+    x: View,
+    weight: View,
+    bias: View | None,
+    dy: View,
+    window: Window,
+    activation: Activation,
+    wanted: Wanted,
+    norm_sums: View | None = None,
+    **norms: Any,
+) -> tuple[View | None, View | None, View | None]:
     axes = window.axes(x, weight, bias)
     checks.shape("dy", dy, window.result_shape(x, axes))
     dx = plan.empty_like(x) if wanted.x else None
@@ -66,7 +99,7 @@ def backward(
         for gradient in filter(None, (dweight, dbias)):
             fill(plan, gradient, 0.0)
     elif dx or dweight or dbias:
-        problem = _problem(plan, _image(x, window), weight, bias, axes, activation)
+        problem = replace(_problem(plan, _image(x, window), weight, bias, axes, activation), **norms)
         if dweight and problem.weight.size < dweight.size:
             fill(plan, dweight, 0.0)
         image = dx and _image(dx, window)
@@ -75,7 +108,7 @@ def backward(
         # The gradient before the activation is exact in the type of dy only where it is dy or 0.
         is_exact = activation.keeps is Keeps.MASK and activation.slope == 0
         dz = plan.empty(dy.shape, dy.dtype if is_exact else plan.real, problem.order) if activation else None
-        gradients = Gradients(written, dweight and _trimmed(dweight, axes)[0], dbias)
+        gradients = Gradients(written, dweight and _trimmed(dweight, axes)[0], dbias, norm_sums)
         plan.back_end(__package__).backward(plan, problem, dy, dz, gradients)
         if image and written and written is not image:
             copy(plan, image, written)

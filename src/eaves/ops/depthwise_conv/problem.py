@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eaves.ops.common.activations import Activation
+from eaves.ops.common.activations import IDENTITY, Activation
 from eaves.runtime import checks
 from eaves.runtime.view import Shape, View, memory_order
 
@@ -122,6 +122,16 @@ def order_of(shape: Shape, strides: Shape) -> list[int]:
     return next((order for order in usual if [axis for axis in order if shape[axis] > 1] == long_axes), found)
 
 
+class Norm(NamedTuple):
+    """A batch norm whose statistics are known: vectors of channels, of which `scale` and `shift` may be None."""
+
+    mean: Any = None
+    var: Any = None
+    scale: Any = None
+    shift: Any = None
+    eps: Any = 0.0
+
+
 @dataclass(frozen=True)
 class Problem:
     """A convolution in three dimensions. Its images, such as x and y, are (samples, depth, height, width, channels)."""
@@ -136,6 +146,11 @@ class Problem:
     activation: Activation
     is_channels_last: bool
     """Whether every image has a stride of 1 along its channels. Otherwise they all have it along their width."""
+    before: Norm | None = None
+    input_activation: Activation = IDENTITY
+    """These two are applied to x as it is read."""
+    after: Norm | None = None
+    """It comes before `activation`. Only a GPU takes the norms, and only forward takes this one."""
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -152,6 +167,11 @@ class Problem:
     @property
     def taps(self) -> int:
         return self.depth.size * self.height.size * self.width.size
+
+    @property
+    def sums(self) -> int:
+        """How many numbers backward adds up for each channel."""
+        return self.taps + 1 + 2 * (self.before is not None)
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -173,3 +193,5 @@ class Gradients(NamedTuple):
     dx: View | None
     dweight: View | None
     dbias: View | None
+    norm_sums: View | None = None
+    """Behind a norm, the sums of dx and of its products with the centred x. That dx is the gradient of the norm."""

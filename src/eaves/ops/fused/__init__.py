@@ -8,6 +8,7 @@ from eaves.ops.elementwise.op import can_rotate, copy_into, multiply_add, rotate
 from eaves.ops.fused.affine import add_bias, gate
 from eaves.ops.fused.aliases import alias_or_tensor, batch_norm_with_alias, group_norm_with_alias, layer_norm_with_alias
 from eaves.ops.fused.cancelled_bias import track_cancelled_bias, weight_for_cancelled_bias
+from eaves.ops.fused.normed_depthwise import Filter, convolution_for, convolve_between_norms, train_norm_and_convolve
 from eaves.ops.fused.pair import batch_norm_pair, can_pair
 from eaves.ops.fused.plane_means import plane_means
 from eaves.ops.fused.pooled_norm import batch_norm_max_pool, can_pool_batch_norm
@@ -17,6 +18,7 @@ from eaves.ops.resize.op import resize
 from eaves.ops.resize.problem import Options as Sampling
 
 __all__ = [
+    "Filter",
     "Sampling",
     "Window",
     "add_bias",
@@ -28,6 +30,8 @@ __all__ = [
     "can_pair",
     "can_pool_batch_norm",
     "can_rotate",
+    "convolution_for",
+    "convolve_between_norms",
     "copy_into",
     "gate",
     "group_norm_with_alias",
@@ -40,5 +44,6 @@ __all__ = [
     "rotate",
     "sum_rows",
     "track_cancelled_bias",
+    "train_norm_and_convolve",
     "weight_for_cancelled_bias",
 ]

@@ -49,9 +49,11 @@ def group_norm_with_alias(
     return _GROUP_NORM.on_tensors.call((x, None, None, weight, bias, checked_eps(eps, x)), (options, dtype, False))
 
 
-def layer_norm_with_alias(arrays: Arrays, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Layer or RMS norm without a skip. Returns y, and an alias of x."""
-    if not (arrays.x.requires_grad and _may_alias_input(arrays.weight, arrays.bias)):
+def layer_norm_with_alias(
+    arrays: Arrays, options: Options, dtype: torch.dtype, *, may_have_hooks: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Layer or RMS norm without a skip. Returns y, and an alias of x. The tensors of a capture have no hooks."""
+    if not (arrays.x.requires_grad and (not may_have_hooks or _may_alias_input(arrays.weight, arrays.bias))):
         return layer_norm.normalize(arrays, options, dtype, False), arrays.x
     return _LAYER_NORM.on_tensors.call(tuple(arrays), (options, dtype, Result(), False))
 

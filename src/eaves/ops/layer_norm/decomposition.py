@@ -26,7 +26,7 @@ class _Rows:
     def __init__(self, call: Call, skip: Tensor | None = None) -> None:
         self.call = call
         self.axes = list(check_forward(Arrays(call.x, None, skip, call.weight, call.bias), call.options))
-        self.others = [axis for axis in range(call.x.ndim) if axis not in self.axes]
+        self.others = [axis for axis in range(int(call.options.modulates), call.x.ndim) if axis not in self.axes]
         self.width = math.prod(list(call.options.normalized_shape))
 
     def total(self, values: Tensor) -> Tensor:
@@ -45,6 +45,8 @@ class _Rows:
         return [torch.where(variance == math.inf, math.nan, variance)], values
 
     def spread(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.call.options.modulates:
+            return parameter.to(dtype).reshape([parameter.shape[0], *[1] * len(self.others), self.width])
         return parameter.to(dtype).reshape([*parameter.shape, *[1] * (self.call.x.ndim - 1 - self.axes[-1])])
 
     def weighted(self, values: Tensor) -> Tensor:
@@ -67,7 +69,7 @@ def forward(call: Call) -> Results:
 def native(call: Call) -> Results | None:
     """PyTorch's own function takes only the last axes, and its RMS norm has no bias."""
     rows, options = _Rows(call, call.skip), call.options
-    if rows.axes[-1] != call.x.ndim - 1 or not (options.centres or call.bias is None):
+    if rows.axes[-1] != call.x.ndim - 1 or options.modulates or not (options.centres or call.bias is None):
         return None
     s = _sum(call)
     # A layer that fuses further steps, or mixes types, rounds only once.

@@ -225,6 +225,10 @@ def gradient(call: Call, wanted: frozenset[str]) -> Backward:
     return Backward(BACKWARD, options, reads=reads, gives=gives)
 
 
+def _lacks_kernels(call: Call) -> bool:
+    return call.options.modulates and call.x.is_cpu
+
+
 FORWARD = Operation(
     "layer_norm",
     planner.forward,
@@ -232,6 +236,7 @@ FORWARD = Operation(
     outs={"y": "out"},
     exact=("statistics",),
     parameter="weight",
+    lacks_kernels=_lacks_kernels,
     decomposition=f"{__package__}.decomposition:forward",
     native=f"{__package__}.decomposition:native",
     gradient=gradient,
@@ -242,5 +247,6 @@ BACKWARD = Operation(
     ("dx", "dweight", "dbias", "cast_dx"),
     exact=("statistics",),
     parameter="weight",
+    lacks_kernels=_lacks_kernels,
     decomposition=f"{__package__}.decomposition:backward",
 )

@@ -10,7 +10,7 @@ from eaves.runtime.copy import copy, fill
 from eaves.runtime.dtypes import DType, promoted
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
-from eaves.runtime.view import View
+from eaves.runtime.view import Shape, View
 
 
 class Arrays(NamedTuple):
@@ -63,7 +63,7 @@ def check_forward(arrays: Arrays, options: Options) -> range:
     for name in ("skip", "out"):
         checks.shape(name, getattr(arrays, name), arrays.x.shape)
     for name in ("weight", "bias"):
-        checks.shape(name, getattr(arrays, name), options.normalized_shape)
+        checks.shape(name, getattr(arrays, name), options.parameter_shape(arrays.x.shape))
     return axes
 
 
@@ -73,7 +73,7 @@ def forward(
 ) -> tuple[View | None, ...]:
     """Returns y, s and the statistics. With `saves` there are statistics, and an s if it is not x itself."""
     x, out, skip, weight, bias, eps = arrays
-    layout = Layout(plan, x, check_forward(arrays, options))
+    layout = Layout(plan, x, check_forward(arrays, options), options.modulates)
     if dtype is not None:
         checks.dtype("out", out, dtype)
     sum_type = promoted(x.dtype, (skip or x).dtype)
@@ -99,7 +99,7 @@ def forward(
 def backward(plan: Plan, arrays: BackwardArrays, /, options: Options, wanted: Wanted) -> tuple[View | None, ...]:
     """Returns dx, dweight, dbias, and dx in the type `wanted.cast`."""
     s, dy, dsum, statistics, weight, bias, eps = arrays
-    layout = Layout(plan, s, check_forward(Arrays(s, weight=weight, bias=bias), options))
+    layout = Layout(plan, s, check_forward(Arrays(s, weight=weight, bias=bias), options), options.modulates)
     checks.shape("dy", dy, s.shape)
     checks.shape("dsum", dsum, s.shape)
     checks.shape("statistics", statistics, options.statistics_shape(s.shape))
@@ -108,7 +108,9 @@ def backward(plan: Plan, arrays: BackwardArrays, /, options: Options, wanted: Wa
         raise TypeError(f"s must have the dtype that it had in forward, not {s.dtype}")
     dx = plan.empty_like(s) if wanted.x else None
     cast_dx = None if wanted.cast is None else plan.empty_like(s, wanted.cast)
-    dweight, dbias = (dy and _new_gradient(plan, form, options) for form in (wanted.weight, wanted.bias))
+    dweight, dbias = (
+        dy and _new_gradient(plan, form, options.parameter_shape(s.shape)) for form in (wanted.weight, wanted.bias)
+    )
     if plan.is_outline:
         return dx, dweight, dbias, cast_dx
 
@@ -129,6 +131,6 @@ def backward(plan: Plan, arrays: BackwardArrays, /, options: Options, wanted: Wa
     return dx, dweight, dbias, cast_dx
 
 
-def _new_gradient(plan: Plan, form: ShapeAndType | None, options: Options) -> View | None:
+def _new_gradient(plan: Plan, form: ShapeAndType | None, shape: Shape) -> View | None:
     dtype = plan.real if form is None or form.dtype is None else form.dtype
-    return new_gradient(plan, form and ShapeAndType(options.normalized_shape, dtype), 0)
+    return new_gradient(plan, form and ShapeAndType(shape, dtype), 0)

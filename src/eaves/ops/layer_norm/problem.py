@@ -29,6 +29,11 @@ class Options(NamedTuple):
     centres: bool
     """Whether the mean is subtracted. It is not in RMS norm."""
     activation: Activation
+    modulates: bool = False
+    """Whether each sample has a weight and a bias of its own. Only `convert` asks for that, of a contiguous x."""
+
+    def parameter_shape(self, shape: Sequence[int]) -> Shape:
+        return (shape[0], *self.normalized_shape) if self.modulates else tuple(self.normalized_shape)
 
     def normalized_axes(self, shape: Sequence[int]) -> range:
         """The normalized axes of an x with this shape. It raises `ValueError` if they have other lengths."""
@@ -61,7 +66,7 @@ class Problem:
     bias: View | None
     mean: View | None
     var: View | None
-    """Like the parameters and the mean, it is flat and gapless. Forward writes the statistics, if it has them."""
+    """Like the mean and one sample's parameters, it is flat and gapless. Forward writes the statistics, if given."""
     options: Options
     sum_type: DType
     """The type to which `x + skip` is rounded."""
@@ -80,6 +85,11 @@ class Problem:
         return math.prod(self.shape[:-1])
 
     @property
+    def samples(self) -> int:
+        """How many sets of parameters there are. Each serves an equal run of rows."""
+        return self.weight.shape[0] if self.weight and self.options.modulates else 1
+
+    @property
     def width(self) -> int:
         return self.shape[-1]
 
@@ -96,7 +106,10 @@ class Problem:
 class Layout:
     """Brings the arrays of one call to canonical form in the memory order of x, through a copy where they need one."""
 
-    def __init__(self, plan: Plan, x: View, axes: range) -> None:
+    def __init__(self, plan: Plan, x: View, axes: range, modulates: bool) -> None:
+        if modulates and not (plan.is_outline or (x.is_contiguous and len(axes) == 1 and axes[0] == x.ndim - 1 > 0)):
+            raise ValueError("x must be contiguous, with samples first and channels last, to be modulated")
+        self._modulates = modulates
         order = memory_order(x.shape, x.strides)
         self._outer = [axis for axis in order if axis not in axes]
         self._normalized = [axis for axis in order if axis in axes]
@@ -137,12 +150,14 @@ class Layout:
 
     def parameter(self, view: View | None) -> View | None:
         """A weight or a bias, with its channels in the order that they have in a row."""
+        if view and self._modulates:
+            return view if view.strides[-1] == 1 else gapless(self._plan, view)
         return view and gapless(self._plan, view.permute(_ranks(self._normalized))).reshape((view.size,))
 
     def gradient(self, view: View | None) -> View | None:
         """The same for a parameter's gradient, which the kernels write."""
-        if view is None:
-            return None
+        if view is None or self._modulates:
+            return view
         order = _ranks(self._normalized)
         target = view if view.permute(order).is_contiguous else self._stand_in(view, order)
         return target.permute(order).reshape((view.size,))

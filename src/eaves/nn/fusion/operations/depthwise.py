@@ -18,6 +18,7 @@ from eaves.nn.fusion.operations.linear import Convolution, convolution_of
 from eaves.nn.inputs import has_kernels, is_ordinary
 from eaves.nn.namesake import REPLACED, Namesake
 from eaves.runtime.pytorch.tensors import autocast_type
+from eaves.runtime.signature import replaced
 
 _TUNED_WINDOWS = ((3, 3), (5, 5), (7, 7), (3, 3, 3))
 _LONGEST_TUNED_LINE = 9
@@ -53,8 +54,11 @@ class Depthwise(WithEpilogue, Convolution):
     def obstacle(self) -> str | None:
         if self.module is not None and (why := convolution.obstacle(self.module)):
             return why
-        is_slower = self.waits and self.weight.is_cuda and not (_is_tuned_for_gpus(self.settings) or self.is_chosen())
+        is_slower = self.waits and self.weight.is_cuda and not (self.is_tuned() or self.is_chosen())
         return "Eaves is not known to be faster on a GPU with its settings" if is_slower else None
+
+    def is_tuned(self) -> bool:
+        return _is_tuned_for_gpus(self.settings)
 
     def fits(self, x: Any) -> bool:
         # The window reads `waits` next, and `run` goes by it too.
@@ -80,6 +84,24 @@ class DepthwiseConv2d(Depthwise):
     name = "conv2d"
 
 
+class PaddedConv2d(DepthwiseConv2d):
+    """A convolution without padding, of images that `F.pad` has padded with zeros. The kernel needs no such copy."""
+
+    def __init__(self, x: Any, settings: Settings, padding_for: Callable[[Any], Any]) -> None:
+        """From the shape of x, `padding_for` gives a pair `(before, after)` for the height and for the width."""
+        super().__init__(functional.conv2d, x, settings)
+        self._padding_for = padding_for
+
+    def fits(self, x: Any) -> bool:
+        if type(x) is not Tensor or x.ndim != 4:
+            return False
+        self.settings = replaced(self.settings, padding=self._padding_for(x.shape))
+        return super().fits(x) and self.waits
+
+    def pytorch_keeps_x(self) -> bool:
+        return False
+
+
 class DepthwiseConv3d(Depthwise):
     name = "conv3d"
 
@@ -103,14 +125,14 @@ def _pays(x: Tensor, settings: Settings) -> bool:
 
 
 def _is_tuned_for_gpus(settings: Settings) -> bool:
-    window, padding = tuple(settings.weight.shape[2:]), settings.padding
+    window = tuple(settings.weight.shape[2:])
     if settings.groups < _FEWEST_CHANNELS:
         return False
     if window not in _TUNED_WINDOWS and not (len(window) == 1 and window[0] <= _LONGEST_TUNED_LINE):
         return False
     for axis, size in enumerate(window):
         stride, dilation = settings.stride[axis], settings.dilation[axis]
-        before = 0 if isinstance(padding, str) else padding[axis]
+        before, _ = settings.sides(axis)
         if dilation < 1 or before % dilation or before >= size * dilation:
             return False
         if stride != 1 and (stride, dilation) != (2, 1):
@@ -153,6 +175,19 @@ def of_call(
     return Convolution(function, input, weight, bias, stride, padding, dilation, groups)
 
 
+def padded_conv2d(x: Tensor, sides: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """What replay puts in the place of `F.pad` and the convolution after it."""
+    return functional.conv2d(functional.pad(x, sides), *args, **kwargs)
+
+
+def _of_padded_call(x: Any, sides: Any, *args: Any, **kwargs: Any) -> PaddedConv2d | None:
+    plain = of_call(DepthwiseConv2d, functional.conv2d, 2, x, *args, **kwargs)
+    if not (isinstance(plain, DepthwiseConv2d) and plain.padding in ((0, 0), "valid")):
+        return None
+    left, right, top, bottom = sides
+    return PaddedConv2d(x, plain.settings, lambda _: ((top, bottom), (left, right)))
+
+
 def _for_each(axes: int, value: Any) -> Any:
     """An integer for each axis, or None."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes
@@ -169,4 +204,5 @@ for _axes, _kind, _theirs, _ours in (
     calls.namesake(_ours, partial(of_module, _kind, _function))
     calls.function(functional, _name, partial(of_call, _kind, _function, _axes))
     calls.KERNEL_NAMES.add(_name)
+calls.own_function(padded_conv2d, _of_padded_call)
 calls.KINDS.append(lambda each: isinstance(each, (nn.Conv2d, nn.Conv3d)) and is_of_kind(each))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eaves.nn import internals, layer_norm
-from eaves.nn.fusion import calls, transformers
+from eaves.nn.fusion import calls, sizes, transformers
 from eaves.nn.fusion.graph import Operation
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
 from eaves.nn.inputs import HALVES
@@ -49,6 +49,8 @@ class LayerNorm(WithEpilogue):
     """A rule's request for a second result: see `rules/aliases.py`."""
     wanted_type: torch.dtype | None = None
     """The type to which the only consumer would convert the result first."""
+    modulation: tuple[Tensor, Tensor | None] | None = None
+    """For a norm without parameters, the factor and the shift that follow it. Each has a vector for each sample."""
 
     def __init__(self, x: Any, settings: Settings) -> None:
         self.x, self.settings = x, settings
@@ -82,6 +84,10 @@ class LayerNorm(WithEpilogue):
     def pytorch_keeps_x(self) -> bool:
         return self.result_type() is self.x.dtype
 
+    def lets_pass(self, reads: tuple[Tensor | None, ...]) -> bool:
+        """A norm without parameters may yet be modulated, by a factor that is computed after it."""
+        return self.settings.weight is None and self.settings.bias is None
+
     def shape(self) -> tuple[int, ...]:
         return tuple(self.settings.normalized_shape)
 
@@ -91,15 +97,17 @@ class LayerNorm(WithEpilogue):
 
     def compute(self, x: Tensor, residual: Tensor | None) -> Tensor:
         _, _, _, eps, centres, axis = self.settings
-        arrays = Arrays(x, None, self.skip, *self.parameters(), op.rms_eps(None, x, None) if eps is None else eps)
-        options, dtype = Options(self.shape(), axis, centres, self.activation), self.wanted_type or self.result_type()
+        weight, bias = self.modulation or self.parameters()
+        arrays = Arrays(x, None, self.skip, weight, bias, op.rms_eps(None, x, None) if eps is None else eps)
+        options = Options(self.shape(), axis, centres, self.activation, self.modulation is not None)
+        dtype = self.wanted_type or self.result_type()
         needs_new_order = not (x.is_contiguous() or self.keeps_order())
         if self.gives_sum:
             y, self.sum = op.normalize(arrays, options, dtype, True, is_contiguous=needs_new_order)
         elif self.alias is None or needs_new_order:
             y = op.normalize(arrays, options, dtype, False, is_contiguous=needs_new_order)
         else:
-            y, second = fused.layer_norm_with_alias(arrays, options, dtype)
+            y, second = fused.layer_norm_with_alias(arrays, options, dtype, may_have_hooks=not sizes.CAPTURE.is_on)
             self.alias.fill(second, x)
         return y
 

@@ -10,7 +10,9 @@ from eaves.nn.fusion.rules.concatenation import ExtendConcatenation
 from eaves.nn.fusion.rules.elementwise import BiasIntoActivation, GatedActivation, ScaleIntoAdd
 from eaves.nn.fusion.rules.head import DeferHead, FollowLogits, LossWithoutLogits
 from eaves.nn.fusion.rules.layer_norm import AliasOfStream, EnterTransformer, SumIntoNorm
+from eaves.nn.fusion.rules.modulation import NumberOvertakes, ScaleIntoNorm, ShiftIntoNorm
 from eaves.nn.fusion.rules.norm_pair import PairNorms
+from eaves.nn.fusion.rules.normed_depthwise import NormIntoDepthwise, NormIntoWeights
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
 from eaves.nn.fusion.rules.pooling import FasterPool
 from eaves.nn.fusion.rules.residual import FuseResidual
@@ -25,6 +27,8 @@ RULES: tuple[Rule, ...] = (
     PairNorms(),
     FuseResidual(),
     ResultForConsumer(),
+    NormIntoDepthwise(),
+    NormIntoWeights(),
     AliasOfResult(),
     ExtendConcatenation(),
     AliasOfInput(),
@@ -41,6 +45,9 @@ RULES: tuple[Rule, ...] = (
     EnterTransformer(),
     SumIntoNorm(),
     AliasOfStream(),
+    NumberOvertakes(),
+    ScaleIntoNorm(),
+    ShiftIntoNorm(),
     BiasIntoActivation(),
     GatedActivation(),
     ScaleIntoAdd(),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, tensor_of
+from eaves.nn.fusion.graph import SHARED, Rule, Value, other_operand, tensor_of
 from eaves.nn.fusion.operations import elementwise
 from eaves.nn.fusion.operations.activation import Activate
 from eaves.nn.fusion.operations.arithmetic import Add, Multiply
@@ -33,18 +33,14 @@ class _TakesOperand(Rule):
     producer, for_transformers = MultiplyAdd, True
 
     def obstacle(self, value: Value, operation: Any) -> str | None:
-        other = _other_operand(value, operation)
+        other = other_operand(value, operation)
         if value.is_shared or getattr(operation, "in_place", False):
             return SHARED
         is_later = type(other) is Value and other.pending is not None
         return "its other operand is a number, or is not ready" if is_later or isinstance(other, (int, float)) else None
 
     def fits(self, value: Value, operation: Any) -> bool:
-        return elementwise.is_operand_of(value.pending.x, tensor_of(_other_operand(value, operation)))
-
-
-def _other_operand(value: Value, operation: Operation) -> Any:
-    return operation.other if value is operation.x else operation.x
+        return elementwise.is_operand_of(value.pending.x, tensor_of(other_operand(value, operation)))
 
 
 class GatedActivation(_TakesOperand):
@@ -57,12 +53,12 @@ class GatedActivation(_TakesOperand):
 
     def fits(self, value: Value, operation: Multiply) -> bool:
         # PyTorch keeps no gate that needs no gradient, so the model would be free to overwrite that.
-        gate, up = value.pending, tensor_of(_other_operand(value, operation))
+        gate, up = value.pending, tensor_of(other_operand(value, operation))
         may_keep_gate = gate.owns_x or gate.x.requires_grad
         return super().fits(value, operation) and (may_keep_gate or not up.requires_grad)
 
     def apply(self, window: Window, value: Value, operation: Multiply) -> Value:
-        value.pending.factor = window.tensor_for_operation(_other_operand(value, operation))
+        value.pending.factor = window.tensor_for_operation(other_operand(value, operation))
         return value
 
 
@@ -76,5 +72,5 @@ class ScaleIntoAdd(_TakesOperand):
         return super().obstacle(value, operation) if is_product else "it is no product"
 
     def apply(self, window: Window, value: Value, operation: Add) -> Value:
-        value.pending.skip = window.tensor_for_operation(_other_operand(value, operation))
+        value.pending.skip = window.tensor_for_operation(other_operand(value, operation))
         return value

@@ -6,11 +6,11 @@ The earlier norm's result never reaches memory, and backward reads the gradient 
 from torch import Tensor
 
 from eaves.nn.fusion import sizes
-from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private
+from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private, other_operand
 from eaves.nn.fusion.operations.arithmetic import Add
 from eaves.nn.fusion.operations.batch_norm import BatchNorm
 from eaves.nn.fusion.rules.aliases import TIMES_THE_SIZE
-from eaves.nn.fusion.rules.residual import is_residual, other_term, visibility_obstacle
+from eaves.nn.fusion.rules.residual import is_residual, visibility_obstacle
 from eaves.nn.fusion.window import Window
 from eaves.ops import fused
 
@@ -44,7 +44,7 @@ class PairNorms(Rule):
     size = TIMES_THE_SIZE
 
     def obstacle(self, value: Value, operation: Add) -> str | None:
-        other = other_term(value, operation)
+        other = other_operand(value, operation)
         if not (value.pending.is_bare() and other.pending.is_bare()):
             return "one of the norms has an add or an activation already"
         if other.position + 1 != value.position:
@@ -52,7 +52,7 @@ class PairNorms(Rule):
         return visibility_obstacle(value, operation) if is_private(other) else SHARED
 
     def fits(self, value: Value, operation: Add) -> bool:
-        later, earlier = value.pending, other_term(value, operation).pending
+        later, earlier = value.pending, other_operand(value, operation).pending
         if not sizes.is_on_gpu(later.x) or not all(map(_is_usual, (later, earlier))):
             return False
         # The earlier norm's update must be finished before the later one updates the same statistics.
@@ -61,7 +61,7 @@ class PairNorms(Rule):
         return is_residual(later, earlier.x, is_first=True)
 
     def apply(self, window: Window, value: Value, operation: Add) -> Value:
-        value.pending = NormPair(value.pending, window.withdraw(other_term(value, operation)))
+        value.pending = NormPair(value.pending, window.withdraw(other_operand(value, operation)))
         return value
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private, tensor_of
+from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private, other_operand, tensor_of
 from eaves.nn.fusion.operations.arithmetic import Add
 from eaves.nn.fusion.operations.epilogue import WithEpilogue
 from eaves.nn.fusion.window import Window
@@ -15,7 +15,7 @@ class FuseResidual(Rule):
     producer, consumers = WithEpilogue, (Add,)
 
     def obstacle(self, value: Value, operation: Add) -> str | None:
-        layer, other = value.pending, other_term(value, operation)
+        layer, other = value.pending, other_operand(value, operation)
         if not layer.takes_residual or layer.activation.name is not None:
             return "no activation follows it directly"
         if type(other) is Value and other.pending is not None:
@@ -25,11 +25,11 @@ class FuseResidual(Rule):
         return visibility_obstacle(value, operation)
 
     def fits(self, value: Value, operation: Add) -> bool:
-        residual = tensor_of(other_term(value, operation))
+        residual = tensor_of(other_operand(value, operation))
         return _is_zero(residual) or is_residual(value.pending, residual, is_first=value is not operation.x)
 
     def apply(self, window: Window, value: Value, operation: Add) -> Value:
-        layer, other = value.pending, other_term(value, operation)
+        layer, other = value.pending, other_operand(value, operation)
         if not _is_zero(other):
             layer.owns_residuals = bool(layer.residuals) or is_private(other)
             layer.residuals = (*layer.residuals, window.tensor_for_operation(other))
@@ -37,10 +37,6 @@ class FuseResidual(Rule):
 
     def word(self, operation: Add) -> str | None:
         return None if _is_zero(operation.x) or _is_zero(operation.other) else "add"
-
-
-def other_term(value: Value, add: Add) -> Any:
-    return add.other if value is add.x else add.x
 
 
 def visibility_obstacle(value: Value, add: Add) -> str | None:

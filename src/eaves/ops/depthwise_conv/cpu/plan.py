@@ -25,7 +25,7 @@ def forward(plan: Plan, problem: Problem, y: View) -> None:
 
 def backward(plan: Plan, problem: Problem, dy: View, dz: View | None, gradients: Gradients) -> None:
     """`dz` is space for the gradient before the activation, if there is one."""
-    dx, dweight, dbias = gradients
+    dx, dweight, dbias = gradients.dx, gradients.dweight, gradients.dbias
     table = _table(plan, problem) if dx or dz else None
     if table and dz:
         _convolve(plan, problem, problem.x, table, dz, gate=dy)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eaves.ops.depthwise_conv.gpu import strips
 from eaves.ops.depthwise_conv.gpu.tiles import Tile, choose_tile
-from eaves.ops.depthwise_conv.problem import Gradients, Problem
+from eaves.ops.depthwise_conv.problem import Gradients, Norm, Problem
 from eaves.runtime import symbolic
 from eaves.runtime.gpu.geometry import WARP, kernel_beside
 from eaves.runtime.plan import Argument, GpuKernel, Grid, Plan
@@ -36,12 +36,12 @@ def forward(plan: Plan, problem: Problem, y: View) -> None:
 
 def backward(plan: Plan, problem: Problem, dy: View, dz: View | None, gradients: Gradients) -> None:
     """`dz` is space for the gradient before the activation, if there is one."""
-    dx, makes_partials = gradients.dx, bool(gradients.dweight or gradients.dbias)
+    dx, makes_partials = gradients.dx, bool(gradients.dweight or gradients.dbias or gradients.norm_sums)
     table = _table(plan, problem) if dx or dz else None
     if table and dz:
         _convolve(plan, problem, table, dy, dz)
         dy = dz
-    if strips.can_slide(problem, [problem.x, dy, *filter(None, [dx])]):
+    if _slides(problem, [problem.x, dy, *filter(None, [dx])]):
         partials = _slide_backward(plan, problem, table, dy, dx, makes_partials)
     else:
         if dx:
@@ -53,8 +53,16 @@ def backward(plan: Plan, problem: Problem, dy: View, dz: View | None, gradients:
         _sum_partials(plan, problem, partials, dy, gradients)
 
 
+def _slides(problem: Problem, images: list[View]) -> bool:
+    can_slide = strips.can_slide(problem, images)
+    if problem.before and not can_slide:
+        raise ValueError("no kernel applies a norm to the input of this window")
+    return can_slide
+
+
 def _table(plan: Plan, problem: Problem) -> View:
-    table, bias = plan.empty((problem.taps + 1, problem.channels), plan.real), problem.bias
+    table, bias = plan.empty((problem.taps + 1 + 3 * bool(problem.before), problem.channels), plan.real), problem.bias
+    norms = {"before": problem.before or Norm(), "after": problem.after or Norm()}
     threads = min(_BLOCK, plan.target.max_threads)
     plan.launch(
         MAKE_TABLE,
@@ -67,6 +75,7 @@ def _table(plan: Plan, problem: Problem) -> View:
         width=problem.width,
         taps=problem.taps,
         channels=problem.channels,
+        **{f"{place}_{name}": value for place, norm in norms.items() for name, value in norm._asdict().items()},
     )
     return table
 
@@ -76,10 +85,11 @@ def _convolve(plan: Plan, problem: Problem, table: View, dy: View | None, y: Vie
     constants = {"ACTIVATION": problem.activation.c, "GATES": dy is not None, "CHANNELS_LAST": problem.is_channels_last}
     arguments = {**_images(x=problem.x, dy=dy, y=y), **_shape(problem), "slope": problem.activation.slope}
     images = [problem.x, y, *filter(None, [dy])]
-    if strips.can_slide(problem, images):
+    if _slides(problem, images):
         tile = choose_tile(plan, problem, images, is_backward=False)
         division, grid = strips.divide(plan, problem, tile, is_backward=False)
-        plan.launch(SLIDE, grid, constants | _constants(problem, tile), table=table, division=division, **arguments)
+        arguments |= {"division": division, "input_slope": problem.input_activation.slope}
+        plan.launch(SLIDE, grid, constants | _constants(problem, tile), table=table, **arguments)
     else:
         plan.launch(DIRECT, _thread_each(plan, y.size), constants, table=table, **arguments)
 
@@ -91,7 +101,7 @@ def _slide_backward(
     division, grid = strips.divide(plan, problem, tile, is_backward=True)
     groups = division.slots // (tile.threads // tile.across)
     outer, inner = (groups * division.tiles, 1) if problem.is_channels_last else (groups, division.tiles)
-    partials = plan.empty((problem.taps + 1, outer, problem.channels, inner), plan.real) if makes_partials else None
+    partials = plan.empty((problem.sums, outer, problem.channels, inner), plan.real) if makes_partials else None
     plan.launch(
         SLIDE_BACKWARD,
         grid,
@@ -101,6 +111,7 @@ def _slide_backward(
         table=table,
         partials=partials,
         division=division,
+        input_slope=problem.input_activation.slope,
     )
     return partials
 
@@ -134,6 +145,7 @@ def _sum_partials(plan: Plan, problem: Problem, partials: View, dy: View, gradie
         **_images(x=problem.x, dy=dy, dweight=gradients.dweight and gradients.dweight.unsqueeze(0)),
         **_shape(problem),
         dbias=gradients.dbias,
+        norm_sums=gradients.norm_sums,
         partials=partials,
         outer=outer,
         inner=inner,
@@ -146,10 +158,12 @@ def _thread_each(plan: Plan, elements: int) -> Grid:
 
 
 def _constants(problem: Problem, tile: Tile) -> dict[str, Any]:
-    constants = {"VEC": tile.vec, "COLUMNS": tile.columns, "AHEAD": tile.ahead, "ACROSS": tile.across}
+    constants: dict[str, Any] = {"VEC": tile.vec, "COLUMNS": tile.columns, "AHEAD": tile.ahead, "ACROSS": tile.across}
     for letter, axis in zip("DHW", problem.axes, strict=True):
         constants |= {f"SIZE_{letter}": axis.size, f"PADDING_{letter}": axis.padding // axis.dilation}
     strides = {"STRIDE_H": problem.height.stride, "STRIDE_W": problem.width.stride}
+    if problem.before:
+        constants |= {"NORMALIZES": True, "INPUT_ACTIVATION": problem.input_activation.c}
     return {**constants, **strides, "CHANNELS_LAST": problem.is_channels_last}
 
 

@@ -3,9 +3,10 @@
 //
 // Every value comes through `unpack_row`, and every result leaves through `store_row`. Padding is loaded as zeros,
 // which is exact as long as the weights are finite. A thread that has any other weight makes its results one by one,
-// with the functions of points.cl.
+// with the functions of points.cl. Behind a norm it multiplies by padding, as the layers that it stands for do.
 
 #include "strips.cl"
+#include "input_norm.cl"
 
 // Forward. A step reads STRIDE_H rows, adds them to the sums of every result that they reach, and completes one row.
 #define OPEN_ROWS ((SIZE_H + STRIDE_H - 1) / STRIDE_H)
@@ -36,7 +37,7 @@ INLINE void finish_row(const int type, Cursor *target, const int dy_type, Cursor
 
 KERNEL slide(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL const dy_t *dy, GLOBAL y_t *y, Strides x_strides,
              Strides dy_strides, Strides y_strides, Axis depth, Axis height, Axis width, i64 samples, i64 channels,
-             Division division, real slope)
+             Division division, real slope, real input_slope)
 {
     const Shape shape = {depth, height, width, samples, channels};
     const int down = height.dilation, right = width.dilation;
@@ -66,7 +67,8 @@ KERNEL slide(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL const dy_t *d
 
     wait_for_previous_kernel();
     real weights[TAPS + 1][LANES];
-    if (!load_table(table + tile.channel, channels, weights, TAPS + 1)) {
+    const InputNorm norm = load_input_norm(table + tile.channel, channels, input_slope);
+    if (!load_table(table + tile.channel, channels, weights, TAPS + 1) && !NORMALIZES) {
         ROLLED for (int i = 0; i < strip.rows * COLUMNS * LANES; i++) {
             const Point point = element_at(i, corner, COLUMNS, down, right);
             if (point.column >= width.result_length) continue;
@@ -89,8 +91,10 @@ KERNEL slide(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL const dy_t *d
         open_row(sums, weights[TAPS]);
         row += STRIDE_H * down;
         EACH_ROW_OF_STEP(plane, i) {
-            real values[X_COLUMNS * LANES];
+            real values[X_COLUMNS * LANES], centred[X_COLUMNS * LANES];
             unpack_row(TYPE_OF(x), next[i][plane], values, X_COLUMNS);
+            const bool is_inside = (uint)(row + (i - STRIDE_H) * down) < bottom;
+            normalize_row(norm, is_inside ? sources[plane].mask : 0, values, centred, X_COLUMNS);
             fetch_row(TYPE_OF(x), sources[plane], (uint)(row + i * down) < bottom, next[i][plane], X_COLUMNS);
             if (AHEAD && plane == SIZE_D - 1 && (uint)(row + (i + (AHEAD - 1) * STRIDE_H) * down) < bottom)
                 prefetch_row(TYPE_OF(x), sources[plane], (AHEAD - 1) * STRIDE_H, X_LEFT, COLUMNS * STRIDE_W);
@@ -121,19 +125,20 @@ KERNEL slide(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL const dy_t *d
 #define DY_COLUMNS ROUNDED_UP(DY_LEFT + COLUMNS + (STRIDE_W - 1 + PADDING_W) / STRIDE_W, VECTOR_COLUMNS)
 #define OWN_COLUMNS (COLUMNS * STRIDE_W)
 
-// `partials` is (taps + 1, groups of slots, the tiles and channels in memory order).
+// `partials` is (SUMS, groups of slots, the tiles and channels in memory order).
 KERNEL slide_backward(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL const dy_t *dy, GLOBAL x_t *dx,
                       GLOBAL real *partials, Strides x_strides, Strides dy_strides, Strides dx_strides, Axis depth,
-                      Axis height, Axis width, i64 samples, i64 channels, Division division)
+                      Axis height, Axis width, i64 samples, i64 channels, Division division, real input_slope)
 {
-    SHARED real exchange[MAKES_PARTIALS ? (TAPS + 1) * LANES : 1][BLOCK_SIZE];
+    SHARED real exchange[MAKES_PARTIALS ? SUMS * LANES : 1][BLOCK_SIZE];
     const Shape shape = {depth, height, width, samples, channels};
     const int down = height.dilation, right = width.dilation;
     const Tile own = own_tile(division, channels, right);
     wait_for_previous_kernel();
-    real weights[TAPS][LANES], sums[TAPS + 1][LANES];
-    const bool is_finite = !MAKES_DX || load_table(table + own.channel, channels, weights, TAPS);
-    EACH(tap, TAPS + 1) EACH(lane, LANES) sums[tap][lane] = 0;
+    real weights[TAPS][LANES], sums[SUMS][LANES];
+    const bool is_finite = !MAKES_DX || load_table(table + own.channel, channels, weights, TAPS) || NORMALIZES;
+    const InputNorm norm = load_input_norm(table + own.channel, channels, input_slope);
+    EACH(tap, SUMS) EACH(lane, LANES) sums[tap][lane] = 0;
 
     const int cells = max(((int)height.length + STRIDE_H - 1) / STRIDE_H, (int)height.result_length);
     const uint strips = own.slot < division.slots ? samples * division.planes * division.strips : 0;
@@ -190,9 +195,11 @@ KERNEL slide_backward(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL cons
             if (step < 0) continue;
 
             EACH(i, STRIDE_H) {
-                real inputs[OWN_COLUMNS * LANES], results[OWN_COLUMNS * LANES];
+                real inputs[OWN_COLUMNS * LANES], centred[OWN_COLUMNS * LANES], results[OWN_COLUMNS * LANES];
+                const uint inside = (uint)row < bottom ? input.mask : 0;
                 if (MAKES_PARTIALS) {
                     unpack_row(TYPE_OF(x), next_x[i], inputs, OWN_COLUMNS);
+                    normalize_row(norm, inside, inputs, centred, OWN_COLUMNS);
                     fetch_row(TYPE_OF(x), input, (uint)(row + STRIDE_H * down) < bottom, next_x[i], OWN_COLUMNS);
                     if (AHEAD && (uint)(row + AHEAD * STRIDE_H * down) < bottom)
                         prefetch_row(TYPE_OF(x), input, (AHEAD - 1) * STRIDE_H, 0, OWN_COLUMNS);
@@ -210,6 +217,7 @@ KERNEL slide_backward(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL cons
                         if (MAKES_PARTIALS) sums[tap][lane] = fma(gradient, inputs[own], sums[tap][lane]);
                     }
                 }
+                gate_row(norm, inside, results, centred, sums, OWN_COLUMNS);
                 if (MAKES_DX && (uint)row < bottom) store_row(TYPE_OF(dx), target, results, OWN_COLUMNS);
                 move_down(&target);
                 row += down;
@@ -220,11 +228,11 @@ KERNEL slide_backward(GLOBAL const x_t *x, GLOBAL const real *table, GLOBAL cons
     }
 
     if (MAKES_PARTIALS) {
-        EACH(tap, TAPS + 1) EACH(lane, LANES) exchange[tap * LANES + lane][thread_id()] = sums[tap][lane];
+        EACH(tap, SUMS) EACH(lane, LANES) exchange[tap * LANES + lane][thread_id()] = sums[tap][lane];
         sync_block();
         const i64 index = block_id() * ACROSS + thread_id() % ACROSS;
         const i64 count = division.slots / (BLOCK_SIZE / ACROSS) * division.tiles * channels;
-        for (int tap = thread_id() / ACROSS; tap <= TAPS && index * LANES < count; tap += BLOCK_SIZE / ACROSS) {
+        for (int tap = thread_id() / ACROSS; tap < SUMS && index * LANES < count; tap += BLOCK_SIZE / ACROSS) {
             Vec sum = splat(0);
             EACH(lane, LANES) EACH(i, BLOCK_SIZE / ACROSS)
                 sum.at[lane] += exchange[tap * LANES + lane][i * ACROSS + thread_id() % ACROSS];

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
     def exchange_bytes(self, plan: Plan, problem: Problem) -> int:
         """The shared memory in which backward adds the sums of a block's threads."""
-        return (problem.taps + 1) * self.lanes(problem) * self.threads * plan.real.itemsize
+        return problem.sums * self.lanes(problem) * self.threads * plan.real.itemsize
 
 
 class Tuned(NamedTuple):
@@ -57,12 +57,16 @@ _FOR_PLANES = [
     Tuned(25, False, [Tile(4, 4, 128), Tile(1, 2, 80)], [Tile(4, 4, 168), Tile(1, 2, 128)]),
     Tuned(49, False, [Tile(4, 4, 168), Tile(1, 2, 128)], [Tile(4, 4, ahead=6), Tile(1, 4)]),
 ]
+_BEHIND_A_NORM = [
+    Tuned(9, False, [Tile(4, 4, 168), Tile(2, 4, 128)], [Tile(2, 4, 168)]),
+    Tuned(9, True, [Tile(4, 2, 168), Tile(2, 4, 128)], [Tile(2, 4, ahead=0)]),
+]
 _UNTUNED = [Tile(4, 4), Tile(1, 2)]
 
 
 def choose_tile(plan: Plan, problem: Problem, images: list[View], is_backward: bool) -> Tile:
     is_strided = problem.height.stride > 1 or problem.width.stride > 1
-    table = _FOR_CHANNELS_LAST if problem.is_channels_last else _FOR_PLANES
+    table = _FOR_PLANES if not problem.is_channels_last else _BEHIND_A_NORM if problem.before else _FOR_CHANNELS_LAST
     tuned = next((each for each in table if each.taps >= problem.taps and each.is_strided == is_strided), None)
     tiles = [] if tuned is None else tuned.backward if is_backward else tuned.forward
     tiles = [*tiles, Tile(1, 4)] if problem.is_channels_last else [*tiles, *_UNTUNED]

@@ -5,7 +5,7 @@
 //
 // A block takes every `stripes`-th tile, so that a thread meets the same channels in many rows. It keeps their terms of
 // dweight and dbias in registers, and leaves one sum for each channel in `weight_terms` and `bias_terms`, which are
-// (stripes, width). sum_terms.cl adds those up.
+// (stripes, width). sum_terms.cl adds those up. With MODULATES each sample has its own stripes, and its own sums.
 
 #include "tiling.cl"
 
@@ -19,12 +19,16 @@ KERNEL backward(GLOBAL const s_t *s, GLOBAL const dy_t *dy, GLOBAL const dsum_t 
                 GLOBAL const mean_t *mean, GLOBAL const var_t *var,
                 GLOBAL row_sums_t *row_sums, GLOBAL real *weight_terms, GLOBAL real *bias_terms,
                 Dims shape, Dims s_strides, Dims dy_strides, Dims dsum_strides, Dims dx_strides, Dims cast_dx_strides,
-                i64 rows, i64 width, int parts, int stripes, real eps, real slope)
+                Samples samples, i64 rows, i64 width, int parts, int stripes, real eps, real slope)
 {
     SHARED real scratch[SCRATCH(COLUMNS || ((SUMS_WEIGHT || SUMS_BIAS) && TEAMS > 1))];
     cluster_arrive();
     const Place place = place_of_block(parts);
     const i64 start = first_channel(place.part), row_step = (i64)stripes * TEAMS * ROW_LANES;
+    const uint sample_count = MODULATES ? (u64)rows / (u64)samples.rows : 1, sample = place.tile % sample_count;
+    const i64 first_top = sample * samples.rows + (i64)(place.tile / sample_count) * TEAMS * ROW_LANES;
+    const i64 stop = MODULATES ? (sample + 1) * samples.rows : rows;
+    GO_TO_SAMPLE(sample);
     const int channels = clamp_i64(width - start, 0, CAPACITY);
     const real share = 1 / (real)width;
     Vec weight_sums[ITEMS], bias_sums[ITEMS];
@@ -32,9 +36,9 @@ KERNEL backward(GLOBAL const s_t *s, GLOBAL const dy_t *dy, GLOBAL const dsum_t 
     if (PHASE == APPLY) wait_for_previous_kernel();
 
     int round = 0;
-    ROLLED for (i64 top = (i64)place.tile * TEAMS * ROW_LANES; top < rows; top += row_step, round++) {
+    ROLLED for (i64 top = first_top; top < stop; top += row_step, round++) {
         const i64 row = top + first_row(0);
-        const int held = row < rows ? channels : 0;
+        const int held = row < stop ? channels : 0;
         const Dims position = unravel(row, shape, OUTER);
         Raw ss[ITEMS], dys[ITEMS], dsums[ITEMS];
         EACH(item, ITEMS) ss[item] = dys[item] = dsums[item] = nothing_read();
@@ -46,7 +50,7 @@ KERNEL backward(GLOBAL const s_t *s, GLOBAL const dy_t *dy, GLOBAL const dsum_t 
         const Vec means = CENTRES && held ? load_per_row(mean + row) : splat(0);
         const Vec variances = held ? load_per_row(var + row) : splat(1);
         const i64 next_row = row + row_step;
-        if ((SUMS_WEIGHT || SUMS_BIAS) && next_row < rows) {
+        if ((SUMS_WEIGHT || SUMS_BIAS) && next_row < stop) {
             // While the block computes, its registers hold no loads, so L2 takes the next ones.
             const Dims next = unravel(next_row, shape, OUTER);
             EACH_HELD(item) {

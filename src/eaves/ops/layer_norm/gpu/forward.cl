@@ -28,7 +28,7 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
                GLOBAL const weight_t *RESTRICT weight, GLOBAL const bias_t *RESTRICT bias,
                GLOBAL mean_t *mean, GLOBAL var_t *var, GLOBAL partials_t *partials,
                Dims shape, Dims x_strides, Dims skip_strides, Dims out_strides, Dims s_strides,
-               i64 rows, i64 width, int parts, real eps, real slope)
+               Samples samples, i64 rows, i64 width, int parts, real eps, real slope)
 {
     SHARED real scratch[SCRATCH(COLUMNS)];
     cluster_arrive();
@@ -99,6 +99,7 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
         if (var && is_leader && place.part == 0) store_per_row(var + row, variances);
     }
 
+    if (MODULATES) GO_TO_SAMPLE((u64)row / (u64)samples.rows);
     const Vec scales = reciprocal_deviations(variances, eps);
     EACH_HELD(item) {
         const i64 channel = start + item * ITEM_STEP;

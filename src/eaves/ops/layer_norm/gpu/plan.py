@@ -6,7 +6,7 @@ twice: one launch reduces each part, a small one merges their results, and a thi
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from eaves.ops.common.gpu.sum_terms import sum_terms
 from eaves.ops.common.norm import Phase
@@ -26,6 +26,14 @@ _TYPE_CODES = {float16: "F16", bfloat16: "BF16", float32: "F32", float64: "F64"}
 _BLOCK = 256
 _MOST_STEPS = 128
 """A thread adds at most this many rows' terms of a parameter's gradient in one chain."""
+
+
+class Samples(NamedTuple):
+    """What the kernels need where each sample has its own parameters."""
+
+    rows: int
+    weight_stride: int
+    bias_stride: int
 
 
 def forward(plan: Plan, problem: Problem) -> None:
@@ -52,13 +60,14 @@ def backward(plan: Plan, problem: Problem, dweight: View | None, dbias: View | N
     makes_dx = "dx" in problem.tensors or "cast_dx" in problem.tensors
     tiling = tile(problem, plan.target if makes_dx else replace(plan.target, max_cluster=1), len(gradients))
     problem, parts = _aligned(plan, problem, tiling), _parts(problem, tiling)
-    tiles = ceil_div(problem.rows, tiling.tile_rows)
+    samples = problem.samples
+    tiles = ceil_div(problem.rows // samples, tiling.tile_rows)
 
     def launch(problem: Problem, phase: Phase, stripes: int, row_sums: View | None, *terms: View | None) -> None:
         weight_terms, bias_terms = terms
         constants = {"SUMS_WEIGHT": bool(weight_terms), "SUMS_BIAS": bool(bias_terms)}
         sums = {"row_sums": row_sums, "weight_terms": weight_terms, "bias_terms": bias_terms}
-        _launch(plan, BACKWARD, problem, tiling, phase, stripes, constants, stripes=stripes, **sums)
+        _launch(plan, BACKWARD, problem, tiling, phase, samples * stripes, constants, stripes=stripes, **sums)
 
     row_sums = None
     if parts > tiling.cluster and makes_dx:
@@ -67,8 +76,8 @@ def backward(plan: Plan, problem: Problem, dweight: View | None, dbias: View | N
         )
         launch(_without(problem, "dsum", "dx", "cast_dx"), Phase.REDUCE, tiles, partials, None, None)
         sum_terms(plan, [partials], [row_sums])
-    stripes = _stripes(plan, tiling, tiles, parts) if gradients else tiles
-    terms = [view and plan.empty((stripes, problem.width), plan.real) for view in (dweight, dbias)]
+    stripes = _stripes(plan, tiling, tiles, samples * parts) if gradients else tiles
+    terms = [view and plan.empty((stripes, samples * problem.width), plan.real) for view in (dweight, dbias)]
     launch(problem, Phase.BOTH if parts == tiling.cluster else Phase.APPLY, stripes, row_sums, *terms)
     if gradients:
         sum_terms(plan, [view for view in terms if view], gradients)
@@ -79,7 +88,7 @@ def _parts(problem: Problem, tiling: Tiling) -> int:
 
 
 def _stripes(plan: Plan, tiling: Tiling, tiles: int, parts: int) -> int:
-    """How many blocks share the tiles of one part. Few and whole waves of them leave few terms to add afterwards."""
+    """How many blocks share the tiles of each of so many parts. Few and whole waves leave few terms to add."""
     # A cluster must lie within one group of multiprocessors, so large clusters leave some of those idle.
     units = plan.target.units * 7 // 8 if tiling.cluster > 2 else plan.target.units
     wave = symbolic.maximum(units * tiling.resident(plan.target) // parts, 1)
@@ -92,9 +101,13 @@ def _aligned(plan: Plan, problem: Problem, tiling: Tiling) -> Problem:
     names = ("mean", "var") if problem.is_columns else ("weight", "bias")
     views = {name: getattr(problem, name) for name in names}
     copies: dict[str, Any] = {
-        name: copy_of(plan, view) for name, view in views.items() if view and view.misalignment(tiling.vec)
+        name: copy_of(plan, view) for name, view in views.items() if view and not _is_aligned(view, tiling.vec)
     }
     return replace(problem, **copies)
+
+
+def _is_aligned(view: View, vec: int) -> bool:
+    return not (view.misalignment(vec) or any(stride % vec for stride in view.strides[:-1]))
 
 
 def _without(problem: Problem, *names: str) -> Problem:
@@ -132,6 +145,7 @@ def _launch(
         "PHASE": phase,
         "CENTRES": problem.options.centres,
         "ACTIVATION": activation.c,
+        "MODULATES": problem.options.modulates,
     }
     given = {f"HAS_{name.upper()}": view is not None for name, view in (tensors | parameters).items()}
     plan.launch(
@@ -140,6 +154,9 @@ def _launch(
         {**shared, **given, **constants},
         **with_strides(tensors),
         **parameters,
+        samples=Samples(
+            problem.rows // problem.samples, *[view.strides[0] if view else 0 for view in parameters.values()]
+        ),
         mean=problem.mean,
         var=problem.var,
         shape=problem.shape,

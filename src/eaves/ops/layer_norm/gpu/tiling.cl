@@ -40,6 +40,13 @@
 #define load_per_channel(p) (COLUMNS ? splat(load(p)) : load_vec(p))
 #define store_per_row(p, vec) do if (COLUMNS) store_vec(p, vec); else store(p, (vec).at[0]); while (0)
 
+// With MODULATES, each run of so many rows has parameters of its own.
+typedef struct {
+    i64 rows, weight_stride, bias_stride;
+} Samples;
+
+#define GO_TO_SAMPLE(sample) weight += (sample) * samples.weight_stride, bias += (sample) * samples.bias_stride
+
 #define WEIGHTS(channel) (HAS_WEIGHT ? load_per_channel(weight + (channel)) : splat(1))
 #define BIASES(channel) (HAS_BIAS ? load_per_channel(bias + (channel)) : splat(0))
 
