@@ -35,6 +35,8 @@ SPLIT = ["summarise_parts", "finish_parts"]
         ((9, 2500), -1, float64, ["rows"], None),
         ((2, 300_001), -1, float32, SPLIT, None),
         ((2, 21, 9, 16), 1, float32, ["columns"], ["columns"]),
+        ((2, 3, 65, 65), 1, bfloat16, ["columns"], ["columns"]),
+        ((2, 19, 4099), 1, float32, ["columns"], ["columns"]),
         ((2, 150, 3, 5), 1, bfloat16, ["columns"], ["columns"]),
         ((3, 100, 49), 1, float32, ["columns"], ["columns"]),
         ((21_000, 72), 0, float16, ["columns"], ["columns", "merge", "columns"]),

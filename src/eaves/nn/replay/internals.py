@@ -36,6 +36,8 @@ backward_pass = _look_up("torch._C:_current_graph_task_id")
 running_node = _look_up("torch._C:_current_autograd_node")
 accumulates_into_all_leaves = _look_up("torch.autograd:_is_checkpoint_valid")
 """This is false in a backward pass that names its inputs, as `torch.autograd.grad` does."""
+FUNCTIONAL = _look_up("torch._C:_nn")
+"""A trace names these built-in functions in the place of some in `torch.nn.functional`."""
 _storage_at = _look_up("torch._C:_construct_storage_from_data_pointer")
 _multiply_all = _look_up("torch:_foreach_mul")
 _copy_all = _look_up("torch:_foreach_copy_")

@@ -31,7 +31,7 @@ def arguments(node: Any, name: str, *keywords: str) -> list[Any] | None:
     """Those of a call of PyTorch's function, method or operator of this name, with these keywords in this order."""
     if not is_steady(node):
         return None
-    functions = [getattr(home, name, None) for home in (torch, functional, operator)]
+    functions = [getattr(home, name, None) for home in (torch, functional, internals.FUNCTIONAL, operator)]
     is_call = (
         node.target == name if node.op == "call_method" else node.op == "call_function" and node.target in functions
     )

@@ -120,12 +120,12 @@ def _rotary_embedding(total: fx.Node) -> None:
 
 
 def _padded_convolution(padded: fx.Node) -> None:
-    """`F.pad` with zeros, and a depthwise convolution after it."""
+    """`F.pad` with zeros, and a depthwise convolution directly after it."""
     layer = convolution_after(padded)
     match arguments(padded, "pad", "mode", "value"):
-        case [x, [_, _, _, _] as sides, *fill] if layer is not None and is_steady(x) and len(layer.args) > 1:
+        case [x, [_, _, _, _] as sides, *fill] if layer is padded.next and len(layer.args) > 1:
             adds_zeros = all(each in ("constant", 0, None) for each in fill) and min(sides) >= 0
-            if adds_zeros and example_of(layer.args[1]).shape[1] == 1 and has_one_mode(padded, layer):
+            if adds_zeros and example_of(layer.args[1]).shape[1] == 1:
                 replace_with(layer, padded_conv2d, x, tuple(sides), *layer.args[1:], **layer.kwargs)
                 padded.graph.erase_node(padded)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from eaves.ops.common.activations import Activation
 from eaves.ops.common.gpu.sum_terms import sum_terms
-from eaves.runtime.gpu.geometry import WARP, kernel_beside, most_lanes, widest_vector, with_strides
+from eaves.runtime.gpu.geometry import WARP, kernel_beside, most_lanes, resident_blocks, widest_vector, with_strides
 from eaves.runtime.plan import GpuKernel, Grid, Plan
 from eaves.runtime.view import View, ceil_div
 
@@ -20,6 +20,7 @@ _ARRAYS = {
 }
 _MAY_BE_SUMS = ("dbias", "dfactor", "dskip")
 _BLOCK = 256
+_REGISTERS = 128
 _NARROW_TILE = 8
 """So many vectors are one cache line. A tile of this width wastes few threads on a short row."""
 _BATCH = 2
@@ -80,7 +81,8 @@ def _tile(plan: Plan, views: Mapping[str, View], rounds: int) -> _Tiles:
     across = min(WARP if vectors % WARP == 0 or vectors > 4 * WARP else _NARROW_TILE, threads)
     counts = samples, ceil_div(rows, threads // across * _BATCH * rounds), ceil_div(vectors, across)
     constants = {"VEC": vec, "ACROSS": across, "BATCH": _BATCH, "ROUNDS": rounds}
-    return _Tiles(Grid(math.prod(counts), threads), constants, counts)
+    resident = resident_blocks(plan.target, threads, registers=_REGISTERS if plan.real.itemsize == 4 else 255)
+    return _Tiles(Grid(math.prod(counts), threads, min_blocks=resident), constants, counts)
 
 
 def _launch(

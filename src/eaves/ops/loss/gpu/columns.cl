@@ -6,13 +6,14 @@
 #else
 #include "results.cl"
 #endif
+#include "../../common/gpu/spread.cl"
 
 #define EACH_STEP(start, tile) ROLLED for (int start = 0; start < (tile).length; start += ITEMS)
 
 typedef struct {
     Row rows[VEC];
     i64 part, base;  // `base` is the part's first class.
-    int length;
+    int length, lanes;
     bool is_ignored;  // All its rows are.
 } Tile;
 
@@ -20,15 +21,18 @@ INLINE Tile own_tile(GLOBAL const target_t *target, const RowAxes axes, const Si
 {
     const i64 thread = block_id() * BLOCK_SIZE + thread_id(), across = sizes.rows / VEC;
     Tile tile;
-    tile.part = sizes.parts == 1 ? thread >= across : thread / across;
+    tile.part = SPREAD ? 0 : sizes.parts == 1 ? thread >= across : thread / across;
     tile.base = tile.part * sizes.part_length;
     tile.length = clamp_i64(sizes.classes - tile.base, 0, sizes.part_length);
     tile.is_ignored = true;
-    Dims position = unravel((thread - tile.part * across) * VEC, axes.shape, OUTER);
+    const OwnRows adjacent = {(thread - tile.part * across) * VEC, tile.part < sizes.parts ? VEC : 0};
+    const OwnRows own = SPREAD ? own_rows(block_id(), thread_id(), BLOCK_SIZE, axes.shape.at[OUTER - 1], 0) : adjacent;
+    tile.lanes = own.lanes;
+    Dims position = unravel(own.row, axes.shape, OUTER);
     EACH_LANE(lane) {
-        tile.rows[lane] = row_at(position, tile.part < sizes.parts, target, axes, sizes);
+        tile.rows[lane] = row_at(position, lane < own.lanes, target, axes, sizes);
         tile.is_ignored = tile.is_ignored && tile.rows[lane].is_ignored;
-        position.at[OUTER - 1] += 1;
+        position.at[OUTER - 1] += LANE_STEP;
     }
     return tile;
 }
@@ -58,7 +62,7 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOBAL const 
         EACH(item, ITEMS) {
             const i64 index = tile.base + start + item;
             raws[item] = pack(x, splat(-INFINITY)), weights[item] = 0;
-            if (start + item < tile.length) raws[item] = fetch(x + index * sizes.x_step);
+            if (start + item < tile.length) raws[item] = fetch_rows(x + index * sizes.x_step, tile.lanes);
             if (start + item < tile.length && SMOOTHS) weights[item] = weight_of(weight, index);
         }
         EACH_LANE(lane) {
@@ -103,7 +107,8 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
         Raw raws[ITEMS];
         EACH(item, ITEMS) {
             raws[item] = pack(x, splat(0));
-            if (start + item < tile.length && !tile.is_ignored) raws[item] = fetch(x + (start + item) * sizes.x_step);
+            if (start + item < tile.length && !tile.is_ignored)
+                raws[item] = fetch_rows(x + (start + item) * sizes.x_step, tile.lanes);
         }
         EACH(item, ITEMS) {
             const int at = start + item;
@@ -113,7 +118,7 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
             EACH_LANE(lane)
                 values.at[lane] = gradient_at(gradients[lane], values.at[lane], target_at[lane] == at, class_weight,
                                               scalars);
-            store_vec(dx + at * sizes.dx_step, values);
+            store_rows(dx + at * sizes.dx_step, tile.lanes, values);
         }
     }
 }

@@ -2,6 +2,7 @@
 // neighbouring vectors, and DOWN such sets of threads share the rows' length: each thread holds ITEMS vectors. Longer
 // rows are cut into parts, as in rows.cl.
 #include "formula.cl"
+#include "../../common/gpu/spread.cl"
 
 #define DOWN (BLOCK_SIZE / ACROSS)
 
@@ -41,8 +42,9 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
     const uint tiles = PHASE == WHOLE ? 0 : (uint)block_count() / parts;
     const i64 part = PHASE == WHOLE ? block % CLUSTER : block / tiles;
     const i64 tile = PHASE == WHOLE ? block / CLUSTER : block - part * tiles;
-    const i64 row = (tile * ACROSS + thread_id() % ACROSS) * VEC, start = part * DOWN * ITEMS + thread_id() / ACROSS;
-    const int held = row < rows ? clamp_i64(width - start, 0, DOWN * ITEMS) : 0;
+    const OwnRows own = own_rows(tile, thread_id() % ACROSS, ACROSS, outer_shape.at[OUTER - 1], rows);
+    const i64 row = own.row, start = part * DOWN * ITEMS + thread_id() / ACROSS;
+    const int held = own.lanes ? clamp_i64(width - start, 0, DOWN * ITEMS) : 0;
 
     const Dims coordinates = unravel(row, outer_shape, OUTER);
     x += offset_of(coordinates, x_outer, OUTER) + start * x_step;
@@ -53,16 +55,18 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
     Raw xs[ITEMS], dys[ITEMS];
     EACH_ITEM(item) {
         xs[item] = pack(x, splat(PADDING)), dys[item] = pack(dy, splat(0));
-        if (item * DOWN < held) xs[item] = fetch(x);
-        if (item * DOWN < held && BACKWARD) dys[item] = fetch(dy);
+        if (item * DOWN < held) xs[item] = fetch_rows(x, own.lanes);
+        if (item * DOWN < held && BACKWARD) dys[item] = fetch_rows(dy, own.lanes);
         ADVANCE(x, DOWN * x_step);
         if (BACKWARD) ADVANCE(dy, DOWN * dy_step);
     }
 
     Vec maxima = splat(-INFINITY), totals = splat(0), shifts;
     if (PHASE == FINISH) {
-        EACH_LANE(lane)
-            if (held) maxima.at[lane] = summaries[row + lane].maximum, totals.at[lane] = summaries[row + lane].total;
+        EACH_LANE(lane) if (held && lane < own.lanes) {
+            const Summary summary = summaries[row + lane * LANE_STEP];
+            maxima.at[lane] = summary.maximum, totals.at[lane] = summary.total;
+        }
     } else if (SUBTRACTS_MAX) {
         EACH_ITEM(item) {
             const Vec values = unpack(x, xs[item]);
@@ -92,7 +96,8 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
     if (PHASE == SUMMARISE) {
         EACH_LANE(lane) {
             const Summary summary = {maxima.at[lane], totals.at[lane]};
-            if (held && thread_id() < ACROSS) summaries[(row + lane) * parts + part] = summary;
+            if (held && lane < own.lanes && thread_id() < ACROSS)
+                summaries[(row + lane * LANE_STEP) * parts + part] = summary;
         }
         return;
     }
@@ -104,9 +109,11 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GL
     Vec normalisers;
     EACH_LANE(lane) normalisers.at[lane] = normaliser_of(totals.at[lane], empty_scale);
     EACH_ITEM(item) {
-        if (item * DOWN < held)
-            write_results(out, unpack(x, xs[item]), unpack(dy, dys[item]), shifts, normalisers, scale, out_scale,
-                          accumulate);
+        if (item * DOWN < held) {
+            const Vec results = results_of(out, unpack(x, xs[item]), unpack(dy, dys[item]), shifts, normalisers, scale,
+                                           out_scale, accumulate);
+            store_rows(out, own.lanes, results);
+        }
         ADVANCE(out, DOWN * out_step);
     }
 }

@@ -69,15 +69,15 @@ INLINE real result_of(real x, real dy, real shift, real normaliser, real scale)
 // This is a macro so that `old` is not read unless it counts.
 #define blend(result, old) (BLENDS ? out_scale * (result) + (accumulate == 0 ? 0 : accumulate * (old)) : (result))
 
-INLINE void write_results(GLOBAL out_t *out, const Vec x, const Vec dy, const Vec shifts, const Vec normalisers,
-                          real scale, real out_scale, real accumulate)
+INLINE Vec results_of(GLOBAL const out_t *out, const Vec x, const Vec dy, const Vec shifts, const Vec normalisers,
+                      real scale, real out_scale, real accumulate)
 {
     const Vec old = BLENDS && accumulate != 0 ? load_vec(out) : splat(0);
     Vec results;
     EACH_LANE(lane)
         results.at[lane] = blend(result_of(x.at[lane], dy.at[lane], shifts.at[lane], normalisers.at[lane], scale),
                                  old.at[lane]);
-    store_vec(out, results);
+    return results;
 }
 
 // A team merges the summaries of one row's parts.

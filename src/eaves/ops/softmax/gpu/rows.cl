@@ -99,8 +99,9 @@ KERNEL rows(GLOBAL const x_t *x, GLOBAL const dy_t *dy, GLOBAL out_t *out, GLOBA
     const real shift = shift_of(summary.maximum), normaliser = normaliser_of(summary.total, empty_scale);
     EACH_ITEM(item) {
         if (!HOLDS(item)) continue;
-        write_results(out + OFFSET(item, out_along), unpack(x, xs[item]), unpack(dy, dys[item]), splat(shift),
-                      splat(normaliser), scale, out_scale, accumulate);
+        GLOBAL out_t *own = out + OFFSET(item, out_along);
+        store_vec(own, results_of(own, unpack(x, xs[item]), unpack(dy, dys[item]), splat(shift), splat(normaliser),
+                                  scale, out_scale, accumulate));
     }
     EACH_EDGE(edge) {
         if (!HOLDS_EDGE(edge)) continue;

@@ -268,33 +268,36 @@ INLINE void prefetch_to_l2(GLOBAL const void *p)
 }
 
 // Parts of vectors, at any address: only the lanes in [first, stop) are touched, and the others read as `fill`.
+// They are adjacent, except that the two functions with a `step` take them so many elements apart.
 #define fetch_lanes(p, first, stop, fill) read_lanes(TYPE_OF(p), p, first, stop, fill)
+#define read_lanes(...) read_spaced(__VA_ARGS__, 1)
+#define write_lanes(...) write_spaced(__VA_ARGS__, 1)
 
-INLINE Raw read_lanes(const int type, GLOBAL const void *p, int first, int stop, real fill)
+INLINE Raw read_spaced(const int type, GLOBAL const void *p, int first, int stop, real fill, const int step)
 {
     Raw raw = {{0}};
     EACH_LANE(lane) {
         u64 bits = to_bits(type, fill);
         if (lane >= first && lane < stop) {
-            if (BYTES_OF(type) == 1) bits = ((GLOBAL const uchar *)p)[lane];
-            if (BYTES_OF(type) == 2) bits = ((GLOBAL const ushort *)p)[lane];
-            if (BYTES_OF(type) == 4) bits = ((GLOBAL const uint *)p)[lane];
-            if (BYTES_OF(type) == 8) bits = ((GLOBAL const u64 *)p)[lane];
+            if (BYTES_OF(type) == 1) bits = ((GLOBAL const uchar *)p)[lane * step];
+            if (BYTES_OF(type) == 2) bits = ((GLOBAL const ushort *)p)[lane * step];
+            if (BYTES_OF(type) == 4) bits = ((GLOBAL const uint *)p)[lane * step];
+            if (BYTES_OF(type) == 8) bits = ((GLOBAL const u64 *)p)[lane * step];
         }
         insert_bits(type, &raw, lane, bits);
     }
     return raw;
 }
 
-INLINE void write_lanes(const int type, GLOBAL void *p, const Raw raw, int first, int stop)
+INLINE void write_spaced(const int type, GLOBAL void *p, const Raw raw, int first, int stop, const int step)
 {
     EACH_LANE(lane) {
         const u64 bits = bits_at(type, raw, lane);
         if (lane >= first && lane < stop) {
-            if (BYTES_OF(type) == 1) ((GLOBAL uchar *)p)[lane] = bits;
-            if (BYTES_OF(type) == 2) ((GLOBAL ushort *)p)[lane] = bits;
-            if (BYTES_OF(type) == 4) ((GLOBAL uint *)p)[lane] = bits;
-            if (BYTES_OF(type) == 8) ((GLOBAL u64 *)p)[lane] = bits;
+            if (BYTES_OF(type) == 1) ((GLOBAL uchar *)p)[lane * step] = bits;
+            if (BYTES_OF(type) == 2) ((GLOBAL ushort *)p)[lane * step] = bits;
+            if (BYTES_OF(type) == 4) ((GLOBAL uint *)p)[lane * step] = bits;
+            if (BYTES_OF(type) == 8) ((GLOBAL u64 *)p)[lane * step] = bits;
         }
     }
 }

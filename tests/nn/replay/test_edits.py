@@ -1,0 +1,132 @@
+"""The edits of a trace leave out steps and move casts, and the caller sees nothing of that."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from nn.support import as_large_on, needs_gpu
+from replaying import Net, compare, gradients, linear, status, train, with_graphs
+from torch import nn
+from torch.nn import functional as F
+
+from eaves.nn.replay import interpreter
+
+LAST = torch.channels_last
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Each program that was run, with the types of its inputs."""
+    seen, run = [], interpreter.run
+
+    def spy(program, inputs):
+        seen.append((program, [each.dtype for each in inputs]))
+        return run(program, inputs)
+
+    monkeypatch.setattr(interpreter, "run", spy)
+    return seen
+
+
+def steps_of(programs):
+    program, _ = programs[-1]
+    return Counter(getattr(node.target, "__name__", node.target) for node in program.graph.graph.nodes)
+
+
+def images(batch, channels=4):
+    return lambda size: batch(size, channels, 6, 8).contiguous(memory_format=LAST)
+
+
+def scaled_by_one(self, x):
+    return self.second(F.pad(self.first(x) / 1.0, (0, 0)) * 1)
+
+
+def written_afterwards(self, x):
+    y = self.first(x)
+    kept = y * 1
+    return y.add_(1) * self.second(kept)
+
+
+def returned(self, x):
+    y = self.second(self.first(x))
+    return y, (y / 1).view(-1)
+
+
+def copy_of_statistics(self, x):
+    before = self.norm.running_mean * 1
+    return self.second(self.norm(self.first(x)) + before)
+
+
+@pytest.mark.parametrize(
+    ("forward", "kept"), [(scaled_by_one, 0), (written_afterwards, 2), (returned, 1), (copy_of_statistics, 1)]
+)
+def test_a_step_that_only_copies_is_left_out_unless_that_would_show(device, forward, kept, programs):
+    def loss(y):
+        first, *others = y if isinstance(y, tuple) else (y,)
+        assert all(each.data_ptr() != first.data_ptr() for each in others)
+        return first.square().mean()
+
+    model = Net(forward, first=linear(), second=linear(), norm=nn.BatchNorm1d(4))
+    assert status(compare(model, lambda model, batch: train(model, batch, loss=loss), device)).replayed
+    steps = steps_of(programs)
+    assert steps["mul"] + steps["truediv"] + steps["pad"] == kept
+
+
+@pytest.mark.parametrize(("weights", "kept"), [(LAST, 0), (torch.contiguous_format, 1)])
+def test_a_layout_that_the_convolution_would_undo_is_not_made(device, weights, kept, programs):
+    first, second = nn.Conv2d(4, 4, 3).to(memory_format=LAST), nn.Conv2d(4, 4, 3).to(memory_format=weights)
+    model = Net(lambda self, x: self.second(self.first(x).contiguous()), first=first, second=second)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        compare(model, lambda model, batch: train(model, images(batch)), device, torch.float32, rtol=1e-4, atol=1e-4)
+    assert steps_of(programs)["contiguous"] == kept
+
+
+def test_padding_goes_into_a_depthwise_convolution(device, programs):
+    def forward(self, x):
+        return self.second(F.pad(self.norm(self.first(x)).relu(), (0, 1, 1, 2)))
+
+    layers = {"first": nn.Conv2d(4, 16, 1), "norm": nn.BatchNorm2d(16), "second": nn.Conv2d(16, 16, 3, 2, groups=16)}
+    model = Net(forward, **layers).to(memory_format=LAST)
+    with as_large_on(device), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        compare(model, lambda model, batch: train(model, images(batch)), device, torch.float32, rtol=1e-4, atol=1e-4)
+    assert (steps_of(programs)["pad"], steps_of(programs)["padded_conv2d"]) == (0, 1)
+
+
+def assert_same_under_autocast(model, x, **tolerances):
+    replayed = with_graphs(copy.deepcopy(model))
+    for _ in range(5):
+        outcomes = []
+        for each in (replayed, model):
+            each.zero_grad()
+            with torch.autocast(x.device.type, torch.bfloat16):
+                y = each(x)
+            y.float().square().sum().backward()
+            outcomes.append((y, gradients(each)))
+            with torch.no_grad():
+                for weight in each.parameters():
+                    weight.mul_(0.9)
+        torch.testing.assert_close(*outcomes, check_stride=True, **tolerances)
+    assert status(replayed).replayed
+
+
+def test_weights_are_cast_together_at_every_call(device, programs):
+    def forward(self, x):
+        return self.twice(self.twice(self.frozen(x))) + self.read(x) * self.read.weight[0]
+
+    model = Net(forward, twice=linear(), read=linear(), frozen=linear().requires_grad_(False)).to(device)
+    assert_same_under_autocast(model, torch.randn(3, 4, device=device), rtol=0, atol=0)
+    _, types = programs[-1]
+    assert types.count(torch.bfloat16) == 3
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_enlarged_image_is_made_in_the_type_of_its_convolution(mode, programs):
+    def forward(self, x):
+        y = self.first(x)
+        return self.second(torch.cat([F.interpolate(F.avg_pool2d(y, 2), scale_factor=2, mode=mode), y, x], 1))
+
+    model = Net(forward, first=nn.Conv2d(4, 8, 1), second=nn.Conv2d(20, 8, 1)).cuda().to(memory_format=LAST)
+    x = torch.randn(3, 4, 6, 8, device="cuda").contiguous(memory_format=LAST)
+    assert_same_under_autocast(model, x, rtol=0.02, atol=0.05)
+    assert (steps_of(programs)["_resize_as"], steps_of(programs)["_join_as"]) == (1, 1)
