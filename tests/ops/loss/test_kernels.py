@@ -11,7 +11,6 @@ SHAPES = {
     "rows": (lambda dtype: random((9, 1024), dtype, 3), -1, "rows", "rows"),
     "ragged rows": (lambda dtype: random((7, 1237), dtype, 3), -1, "rows", "rows"),
     "short rows": (lambda dtype: random((301, 7), dtype, 3), -1, "short_rows", "columns"),
-    "spread columns": (lambda dtype: random((2, 9, 4099), dtype, 3), 1, "columns", "columns"),
     "columns": (lambda dtype: random((2, 21, 12, 12), dtype, 3), 1, "columns", "columns"),
 }
 

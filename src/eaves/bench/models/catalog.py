@@ -258,11 +258,20 @@ def _fcos(batch: int, device: str) -> Task:
     from eaves.bench.models import networks
 
     def loss(model: Any, images: Any) -> Any:
-        return sum(prediction.float().square().mean() for prediction in model(images).values())
+        return sum(prediction.float().abs().mean() for prediction in model(images).values())
 
     detector = import_module("torchvision").models.detection.fcos_resnet50_fpn(weights_backbone=None)
     model = networks.Predictions(detector.backbone, detector.head)
     return Task(model, (_images(batch, (3, 800, 800), model, device),), loss)
+
+
+def _mednext(batch: int, device: str) -> Task:
+    """MONAI's smallest MedNeXt, which segments volumes of 64 voxels a side into four classes."""
+    import torch
+
+    model = import_module("monai.networks.nets").MedNeXtS(out_channels=4)
+    tensors = _images(batch, (1, 64, 64, 64), model, device), torch.randint(4, (batch, 64, 64, 64), device=device)
+    return Task(model, tensors, lambda model, x, labels: torch.nn.functional.cross_entropy(model(x), labels))
 
 
 def _whisper(batch: int, device: str) -> Task:
@@ -323,6 +332,7 @@ MODELS = {
     "dit_b2": Model("diffusers", 128, _dit),
     "deeplabv3": Model("torchvision", 16, _deeplab),
     "segformer_b2": Model("transformers", 16, _segformer),
+    "mednext_s": Model("monai", 4, _mednext),
     "fcos": Model("torchvision", 8, _fcos),
     "r2plus1d_18": Model("torchvision", 32, _r2plus1d),
     "sd_unet": Model("diffusers", 8, _stable_diffusion_unet),

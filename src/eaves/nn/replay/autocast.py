@@ -34,7 +34,7 @@ def _cast_for(layer: fx.Node, weight: fx.Node) -> Any:
 def cast_early(graph: fx.Graph) -> None:
     for edit in (_share_cast, _cast_before_joining, _resize_in_half):
         for node in list(graph.nodes):
-            if node.users and is_steady(node) and example_of(node).dtype is torch.float32 and example_of(node).numel():
+            if node.users and is_steady(node) and example_of(node).numel():
                 edit(node)
 
 
@@ -44,7 +44,7 @@ def _share_cast(x: fx.Node) -> None:
     are_linear = all(
         each.target is functional.linear and each.args[:1] == (x,) and x not in each.args[1:] for each in layers
     )
-    if len(layers) < 2 or not are_linear:
+    if len(layers) < 2 or not are_linear or example_of(x).dtype is not torch.float32:
         return
     if all(example_of(each).dtype in HALVES for each in layers) and has_one_mode(layers[0], layers[-1]):
         with x.graph.inserting_before(layers[0]):
@@ -63,7 +63,11 @@ def _cast_before_joining(joined: fx.Node) -> None:
     """A cast of each part gives the values that a cast of the whole does, and the half parts are never widened."""
     match arguments(joined, "cat", "dim"), _half_type_after(joined):
         case [[*parts], *rest], torch.dtype() as dtype:
-            replace_with(joined, _join_as, dtype, parts, *rest)
+            # Dynamo's example of a resized image has the type of its source, though autocast will widen it.
+            if example_of(joined).dtype is torch.float32 or any(
+                each.target is functional.interpolate for each in parts
+            ):
+                replace_with(joined, _join_as, dtype, parts, *rest)
 
 
 def _join_as(dtype: torch.dtype, parts: list[Tensor], *dim: int) -> Tensor:
@@ -77,8 +81,12 @@ def _resize_in_half(resized: fx.Node) -> None:
     dtype = user.args[0] if is_joined else _half_type_after(resized)
     if resized.target is not functional.interpolate or dtype is None or len(resized.all_input_nodes) != 1:
         return
-    x = example_of(resized.all_input_nodes[0])
-    if x.device.type == sizes.DEVICE_TYPE and Interpolate(*resized.args, **resized.kwargs).result_size(x) is not None:
+    (source,), operation = resized.all_input_nodes, Interpolate(*resized.args, **resized.kwargs)
+    x = example_of(source)
+    if is_joined and is_steady(source) and operation.is_copy_of(x):
+        resized.replace_all_uses_with(source)
+        resized.graph.erase_node(resized)
+    elif x.device.type == sizes.DEVICE_TYPE and operation.result_size(x) is not None:
         replace_with(resized, _resize_as, dtype, *resized.args, **resized.kwargs)
 
 

@@ -12,7 +12,7 @@ from eaves.ops.fused.normed_depthwise import Filter, convolution_for, convolve_b
 from eaves.ops.fused.pair import batch_norm_pair, can_pair
 from eaves.ops.fused.plane_means import plane_means
 from eaves.ops.fused.pooled_norm import batch_norm_max_pool, can_pool_batch_norm
-from eaves.ops.pool.op import avg_window, max_window, pool
+from eaves.ops.pool.op import avg_window, max_pool_planes, max_window, pool
 from eaves.ops.pool.problem import Options as Window
 from eaves.ops.resize.op import resize
 from eaves.ops.resize.problem import Options as Sampling
@@ -36,6 +36,7 @@ __all__ = [
     "gate",
     "group_norm_with_alias",
     "layer_norm_with_alias",
+    "max_pool_planes",
     "max_window",
     "multiply_add",
     "plane_means",

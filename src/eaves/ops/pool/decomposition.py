@@ -21,6 +21,11 @@ def forward(call: Call) -> tuple[Tensor, Tensor | None]:
     return _channels_last(y), _channels_last(places.to(torch.uint8)) if call.saves else None
 
 
+def maxima(call: Call) -> tuple[Tensor, Tensor]:
+    size, stride, padding, ceil_mode, *_ = call.options
+    return functional.max_pool2d(call.x.contiguous(), size, stride, padding, 1, ceil_mode, return_indices=True)
+
+
 def backward(call: Call) -> Tensor:
     dx = _scattered(call.dy, call.places, call.options, call.shape)
     if call.line is None:

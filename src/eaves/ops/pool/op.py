@@ -1,4 +1,4 @@
-"""Max and average pooling of channels-last images. Only `convert` uses it, and only a GPU has kernels for it."""
+"""Pooling, which only `convert` uses: of channels-last images on a GPU, and the maxima of planes on a CPU."""
 
 import math
 from typing import Any
@@ -11,6 +11,12 @@ from eaves.runtime.operation import Backward, Operation
 def pool(x: Any, window: Options) -> Any:
     """The result is channels-last."""
     return FORWARD.call((x, None), (window, False))[0]
+
+
+def max_pool_planes(x: Any, window: Options, needs_gradient: bool) -> Any:
+    """For a CPU. The result is contiguous, and its gradient is that of PyTorch's `gather`."""
+    y, indices = MAXIMA.call((x,), (window,))
+    return x.flatten(2).gather(2, indices.flatten(2)).view(y.shape) if needs_gradient else y
 
 
 def max_window(
@@ -73,4 +79,11 @@ BACKWARD: Operation = Operation(
     ("dx",),
     lacks_kernels=lambda call: call.dy.is_cpu,
     decomposition=f"{__package__}.decomposition:backward",
+)
+MAXIMA = Operation(
+    "pool_maxima",
+    planner.maxima,
+    ("y", "indices"),
+    is_constant=True,
+    decomposition=f"{__package__}.decomposition:maxima",
 )

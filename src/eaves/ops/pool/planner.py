@@ -1,9 +1,9 @@
-"""Pooling's planners. The arrays are `(batch, channels, height, width)`, and the results are channels-last."""
+"""Pooling's planners. The arrays are `(batch, channels, height, width)`, and a GPU's results are channels-last."""
 
 from eaves.ops.pool.problem import Options
 from eaves.runtime import checks
 from eaves.runtime.copy import copy_of, gapless
-from eaves.runtime.dtypes import uint8
+from eaves.runtime.dtypes import int64, uint8
 from eaves.runtime.plan import Plan
 from eaves.runtime.program import planned
 from eaves.runtime.signature import Sizes
@@ -47,6 +47,17 @@ def backward(
         line,
     )
     return dx
+
+
+@planned()
+def maxima(plan: Plan, x: View, /, options: Options) -> tuple[View, View]:
+    """On a CPU, the contiguous result of max pooling, and the index of each maximum within its plane."""
+    plan.compute_in(x.dtype)
+    y, indices = (plan.empty(options.pooled_shape(x.shape), dtype) for dtype in (x.dtype, int64))
+    if not plan.is_outline:
+        views = [view.reshape((x.shape[0] * x.shape[1], *view.shape[2:])) for view in (gapless(plan, x), y, indices)]
+        plan.back_end(__package__).find_maxima(plan, options, *views)
+    return y, indices
 
 
 def _pixels(plan: Plan, view: View) -> View:

@@ -34,6 +34,9 @@ class Interpolate(Operation):
             antialias is False and recompute_scale_factor is None and (size is None) is not (scale_factor is None)
         )
 
+    def is_copy_of(self, x: Tensor) -> bool:
+        return self._is_usual and self.size == x.shape[2:]
+
     def result_size(self, x: Tensor) -> tuple[int, int] | None:
         """The height and the width, or None if no kernel takes the call. PyTorch then words any error."""
         given, kinds = (self.size, (int,)) if self.factors is None else (self.factors, (int, float))

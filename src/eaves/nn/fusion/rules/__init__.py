@@ -14,7 +14,7 @@ from eaves.nn.fusion.rules.modulation import NumberOvertakes, ScaleIntoNorm, Shi
 from eaves.nn.fusion.rules.norm_pair import PairNorms
 from eaves.nn.fusion.rules.normed_depthwise import NormIntoDepthwise, NormIntoWeights
 from eaves.nn.fusion.rules.pooled_norm import PoolBeforeNorm
-from eaves.nn.fusion.rules.pooling import FasterPool
+from eaves.nn.fusion.rules.pooling import FasterMaxima, FasterPool
 from eaves.nn.fusion.rules.residual import FuseResidual
 from eaves.nn.fusion.rules.resizing import FasterResize
 from eaves.nn.fusion.rules.result_type import ResultForConsumer
@@ -36,6 +36,7 @@ RULES: tuple[Rule, ...] = (
     DeferBias(),
     PoolBeforeNorm(),
     FasterPool(),
+    FasterMaxima(),
     FasterResize(),
     MeanWithViewGradient(),
     Gate(),

@@ -49,27 +49,12 @@ INLINE Partial load_from_buffer(const Reduction reduction, int row)
     return partial_of(fields, BACKWARD ? 0 : reduction.counts[index]);
 }
 
-// How many rows of threads share the merging of `size` partials of each channel.
-INLINE int merging_rows(const Reduction reduction, int size)
-{
-    return min((size + FAN_IN - 1) / FAN_IN, reduction.rows);
-}
-
 // Set `partial` to the merge of this row's share of `size` partials. The expression `at_index` is the one at `index`.
-#define MERGE_SHARE(partial, reduction, size, at_index)                                                   \
-    {                                                                                                     \
-        const int stride = merging_rows(reduction, size);                                                 \
-        const bool merges = reduction.row < stride && reduction.channel >= 0;                             \
-        partial = no_partial();                                                                           \
-        ROLLED for (int first = merges ? reduction.row : size; first < size; first += FAN_IN * stride) { \
-            Partial parts[FAN_IN + 1];                                                                    \
-            EACH(i, FAN_IN) {                                                                             \
-                const int index = first + i * stride;                                                     \
-                parts[i] = index < size ? (at_index) : no_partial();                                      \
-            }                                                                                             \
-            parts[FAN_IN] = partial;                                                                      \
-            partial = merge_partials(parts, FAN_IN + 1);                                                  \
-        }                                                                                                 \
+#define MERGE_SHARE(partial, reduction, size, at_index)                                             \
+    {                                                                                               \
+        const int stride = merging_threads(size, reduction.rows);                                   \
+        const int first = reduction.row < stride && reduction.channel >= 0 ? reduction.row : size;  \
+        MERGE_EACH(partial, index, first, size, stride, at_index)                                   \
     }
 
 // Merge the `rows` rows that have just been stored in the buffer.
@@ -79,7 +64,7 @@ INLINE Partial merge_buffer(const Reduction reduction, int rows)
     ROLLED do {
         sync_block();
         MERGE_SHARE(partial, reduction, rows, load_from_buffer(reduction, index))
-        rows = merging_rows(reduction, rows);
+        rows = merging_threads(rows, reduction.rows);
         sync_block();
         if (rows > 1 && reduction.row < rows) store_in_own_row(reduction, partial);
     } while (rows > 1);
@@ -89,7 +74,7 @@ INLINE Partial merge_buffer(const Reduction reduction, int rows)
 // Merge all the partials that each channel has in the table, in a fixed order.
 INLINE Partial merge_table(const Reduction reduction, const Table table)
 {
-    const int sources = table.layout.at[SOURCES], rows = merging_rows(reduction, sources);
+    const int sources = table.layout.at[SOURCES], rows = merging_threads(sources, reduction.rows);
     Partial partial;
     MERGE_SHARE(partial, reduction, sources, read_partial(table, index, reduction.channel))
     // PoCL mixes up the lanes if the barriers below are conditional.

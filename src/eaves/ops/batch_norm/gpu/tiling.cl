@@ -9,9 +9,6 @@
 #define THREAD_CHANNELS (PLANES ? 1 : VEC)
 #include "block_merge.cl"
 
-// The values of PHASE. One launch runs both passes if a tile's blocks can wait for each other.
-enum { BOTH, REDUCE, APPLY };
-
 // The fields of `extents`, `schedule` and `divisors`, which tiling.py fills. Strides have the first three extents.
 enum { OUTER, GROUPS, MIDDLE, WIDTH, LANES, REPEAT };
 enum { TILES, TILES_AT_ONCE, PARTS, PART_STRIDE, STEPS, CACHED_STEPS };
@@ -128,13 +125,8 @@ INLINE Index offset_at(const Tiling tiling, const Coords coords, const Dims stri
 }
 
 // Store the lanes that belong to the tile.
-#define store_own_lanes(p, coords, vec) write_own_lanes(TYPE_OF(p), p, coords, pack(p, vec))
-
-INLINE void write_own_lanes(const int type, GLOBAL void *p, const Coords coords, const Raw raw)
-{
-    if (!RAGGED || coords.stop - coords.first == VEC) write_global(type, p, raw, UNSPLIT);
-    else write_lanes(type, p, raw, coords.first, coords.stop);
-}
+#define store_own_lanes(p, coords, vec) \
+    write_own_lanes(TYPE_OF(p), p, pack(p, vec), RAGGED ? (coords).first : 0, RAGGED ? (coords).stop : VEC, UNSPLIT)
 
 // The first pass takes a thread's steps backwards, and the second forwards. A launch of both passes keeps the vectors
 // that it read first in a cache in shared memory, behind the reduction's buffer. Those that it read last are still in

@@ -11,6 +11,9 @@ typedef i64 Index;
 typedef int Index;
 #endif
 
+// The values of PHASE. One launch runs both passes if the blocks that share a mean can wait for each other.
+enum { BOTH, REDUCE, APPLY };
+
 // How many partials a thread merges at a time, beside its running one.
 #define FAN_IN 8
 
@@ -58,4 +61,31 @@ INLINE Partial no_partial()
 {
     const real zeros[FIELDS] = {0};
     return partial_of(zeros, 0);
+}
+
+// Set `whole` to the merge of `partial`, an expression in `index`, for every `step`th index in [start, stop).
+#define MERGE_EACH(whole, index, start, stop, step, partial)                  \
+    {                                                                         \
+        whole = no_partial();                                                 \
+        ROLLED for (Index next = start; next < stop; next += FAN_IN * step) { \
+            Partial batch[FAN_IN + 1];                                        \
+            EACH(i, FAN_IN) {                                                 \
+                const Index index = next + i * step;                          \
+                batch[i] = index < stop ? (partial) : no_partial();           \
+            }                                                                 \
+            batch[FAN_IN] = whole;                                            \
+            whole = merge_partials(batch, FAN_IN + 1);                        \
+        }                                                                     \
+    }
+
+// How many of the threads that are at hand share the merging of so many partials.
+INLINE int merging_threads(int partials, int at_hand) { return min((partials + FAN_IN - 1) / FAN_IN, at_hand); }
+
+// The lanes [first, stop) of a vector, where a plane does not start or end on a vector's boundary.
+INLINE uint lane_bits(int first, int stop) { return ((1u << stop) - 1) & (~0u << first); }
+
+INLINE void write_own_lanes(const int type, GLOBAL void *p, const Raw raw, int first, int stop, const int policy)
+{
+    if (stop - first == VEC) write_global(type, p, raw, policy);
+    else write_lanes(type, p, raw, first, stop);
 }

@@ -58,8 +58,8 @@ _FOR_PLANES = [
     Tuned(49, False, [Tile(4, 4, 168), Tile(1, 2, 128)], [Tile(4, 4, ahead=6), Tile(1, 4)]),
 ]
 _BEHIND_A_NORM = [
-    Tuned(9, False, [Tile(4, 4, 168), Tile(2, 4, 128)], [Tile(2, 4, 168)]),
-    Tuned(9, True, [Tile(4, 2, 168), Tile(2, 4, 128)], [Tile(2, 4, ahead=0)]),
+    Tuned(9, False, [Tile(2, 7, 128)], [Tile(2, 7)]),
+    Tuned(9, True, [Tile(4, 2, 168), Tile(2, 4, 128)], [Tile(2, 2, 168)]),
 ]
 _UNTUNED = [Tile(4, 4), Tile(1, 2)]
 

@@ -20,7 +20,8 @@ _ARRAYS = {
 }
 _MAY_BE_SUMS = ("dbias", "dfactor", "dskip")
 _BLOCK = 256
-_REGISTERS = 128
+_REGISTERS = 80
+"""Three blocks then fit on a multiprocessor, and one computes an activation while the others load."""
 _NARROW_TILE = 8
 """So many vectors are one cache line. A tile of this width wastes few threads on a short row."""
 _BATCH = 2

@@ -20,20 +20,8 @@ INLINE Stored to_stored(const Partial partial)
 
 INLINE Partial from_stored(const Stored stored) { return partial_of(stored.fields, stored.fields[STORED_FIELDS - 1]); }
 
-// Set `whole` to the merge of `stored`, an expression in `index`, for every `step`th index in [start, stop).
-#define MERGE_STORED(whole, index, start, stop, step, stored)                  \
-    {                                                                          \
-        whole = no_partial();                                                  \
-        ROLLED for (Index next = start; next < stop; next += FAN_IN * step) {  \
-            Partial batch[FAN_IN + 1];                                         \
-            EACH(i, FAN_IN) {                                                  \
-                const Index index = next + i * step;                           \
-                batch[i] = index < stop ? from_stored(stored) : no_partial();  \
-            }                                                                  \
-            batch[FAN_IN] = whole;                                             \
-            whole = merge_partials(batch, FAN_IN + 1);                         \
-        }                                                                      \
-    }
+#define MERGE_STORED(whole, index, start, stop, step, stored) \
+    MERGE_EACH(whole, index, start, stop, step, from_stored(stored))
 
 // The block's buffer has a gap after every eight entries, so that threads with eight each write to different banks.
 INLINE LOCAL Stored *entry(LOCAL Stored *buffer, uint index) { return buffer + index + index / 8; }
@@ -52,7 +40,7 @@ INLINE void merge_runs(LOCAL Stored *buffer, const Runs runs)
     int length = runs.length;
     sync_block();
     ROLLED while (length > 1) {
-        const int members = min((length + FAN_IN - 1) / FAN_IN, most_members);
+        const int members = merging_threads(length, most_members);
         if (member < members) {
             Partial whole;
             MERGE_STORED(whole, index, member, length, members, *entry(buffer, first + index * runs.stride))

@@ -12,9 +12,6 @@
 // The channels that one thread has.
 #define OWN (PLANES ? 1 : VEC)
 
-// Both passes over a tile run in one launch if one block or one cluster takes all of it, and otherwise in two.
-enum { BOTH, REDUCE, APPLY };
-
 // The kernels' arguments. tiling.py describes their fields.
 typedef struct {
     i64 samples, channels, positions, group_channels;
@@ -140,16 +137,10 @@ INLINE Lanes lanes_at(const Tile tile, const Coordinates at, int step)
     return lanes;
 }
 
-// A bit for each of those lanes.
-INLINE uint bits_of(const Lanes lanes) { return ((1u << lanes.stop) - 1) & (~0u << lanes.first); }
+INLINE uint bits_of(const Lanes lanes) { return lane_bits(lanes.first, lanes.stop); }
 
-#define store_lanes(p, lanes, vec) write_own_lanes(TYPE_OF(p), p, lanes, pack(p, vec))
-
-INLINE void write_own_lanes(const int type, GLOBAL void *p, const Lanes lanes, const Raw raw)
-{
-    if (lanes.stop - lanes.first == VEC) write_global(type, p, raw, PHASE == APPLY ? STREAMING : UNSPLIT);
-    else write_lanes(type, p, raw, lanes.first, lanes.stop);
-}
+#define store_lanes(p, lanes, vec) \
+    write_own_lanes(TYPE_OF(p), p, pack(p, vec), (lanes).first, (lanes).stop, PHASE == APPLY ? STREAMING : UNSPLIT)
 
 // The offset of a step's vector in a shared-memory cache.
 INLINE int cache_offset(int step) { return (step * BLOCK_SIZE + thread_id()) * VEC; }

@@ -17,13 +17,15 @@ MOST_STEPS = 512
 """A thread adds no more vectors than this in the compute type."""
 
 _MOST_CLUSTER = 8
-_PLANE_REDUCE_STEPS = 32
+_SMALL_CLUSTER, _MOST_STEPS_IN_LARGE_CLUSTER = 2, 11
+"""A larger cluster of columns waits so long for its blocks that it must keep all of its tile in shared memory."""
+_PLANE_REDUCE_STEPS, _FEWEST_APPLY_STEPS = 32, 8
 _NARROWEST_TILE_BYTES = 128
 _SECTOR_BYTES = 32
 
 
 class Budget(NamedTuple):
-    """What suits one form of the kernels, as measured on an H100."""
+    """What suits one form of the kernels, as measured on an H200."""
 
     registers: int
     items: int
@@ -85,14 +87,19 @@ class Vectors:
         problem, has_addend = self.problem, "dx_addend" in self.problem.tensors
         if not problem.has_planes and problem.is_backward:
             items = 2 if "residual" in problem.tensors or has_addend or self.arch >= 120 else 4  # More would spill.
-            return Budget(registers=128, items=items, steps=20, most_fused_steps=26)
+            return Budget(registers=128, items=items, steps=40, most_fused_steps=52)
         if not problem.has_planes:
-            return Budget(registers=128, items=4 if "residual" in problem.tensors else 8, steps=22, most_fused_steps=44)
+            return Budget(registers=128, items=4 if "residual" in problem.tensors else 8, steps=44, most_fused_steps=88)
         if problem.is_backward:
-            items, steps = (2, 6) if self.is_ragged or has_addend else (4, 8)
+            items, steps = (2, 6) if self.is_ragged or has_addend else (4, 4)
             return Budget(registers=80, items=items, steps=steps, most_fused_steps=24)
         # Volta spills with 64 registers.
-        return Budget(registers=80 if self.is_ragged or self.arch == 70 else 64, items=4, steps=9, most_fused_steps=24)
+        return Budget(
+            registers=80 if self.is_ragged or self.arch == 70 else 64,
+            items=4,
+            steps=9 if self.is_ragged else 4,
+            most_fused_steps=24,
+        )
 
     @property
     def tile_widths(self) -> list[int]:
@@ -217,16 +224,20 @@ def fused_tiling(vectors: Vectors, target: Target) -> Tiling | None:
     wide = [tiling for tiling in whole if _run_bytes(tiling) >= _NARROWEST_TILE_BYTES] or whole[-1:]
     clusters = [n for n in (1, 2, 4, _MOST_CLUSTER) if n <= target.max_cluster]
     candidates = [replace(tiling, parts=cluster) for tiling in wide for cluster in clusters]
-    most_steps = vectors.budget.most_fused_steps
-    if not candidates or minimum(tuple(tiling.steps for tiling in candidates)) > most_steps:
+
+    def excess(tiling: Tiling) -> int:
+        is_large = tiling.parts > _SMALL_CLUSTER and not vectors.problem.has_planes
+        return tiling.steps - (_MOST_STEPS_IN_LARGE_CLUSTER if is_large else vectors.budget.most_fused_steps)
+
+    if not candidates or minimum(tuple(map(excess, candidates))) > 0:
         return None
-    best = cheapest(candidates, lambda tiling: _if_within(tiling.steps, most_steps, _cost(tiling, target)))
+    best = cheapest(candidates, lambda tiling: _if_within(excess(tiling), _cost(tiling, target)))
     return replace(best, most_shared_bytes=shared_per_block(target, best.min_blocks))
 
 
 @traceable
-def _if_within(steps: int, most_steps: int, cost: float) -> float:
-    return cost if steps <= most_steps else inf
+def _if_within(excess: int, cost: float) -> float:
+    return cost if excess <= 0 else inf
 
 
 def reduce_tiling(vectors: Vectors, target: Target) -> Tiling:
@@ -241,7 +252,7 @@ def reduce_tiling(vectors: Vectors, target: Target) -> Tiling:
 def apply_tiling(vectors: Vectors, first: Tiling, target: Target) -> Tiling:
     """The second launch. Its parts are short, so that all multiprocessors finish together."""
     tiling = _streaming(vectors, Phase.APPLY, target)
-    steps = vectors.budget.steps // vectors.budget.items * vectors.budget.items
+    steps = max(vectors.budget.steps, _FEWEST_APPLY_STEPS) // vectors.budget.items * vectors.budget.items
     if first.grid.blocks > first.min_blocks * target.units:
         return replace(tiling, parts=ceil_div(tiling.steps, steps))
     pieces = ceil_div(tiling.steps, first.parts * steps)

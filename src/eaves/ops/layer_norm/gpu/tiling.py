@@ -58,6 +58,8 @@ def tile(problem: Problem, target: Target, sums: int = 0) -> Tiling:
         team = next_power_of_two(max(ceil_div(vectors, usual), min(vectors, 2)))
         if team > _BLOCK:
             team = next_power_of_two(ceil_div(vectors, most))
+        if largest < team and target.max_cluster > 1 and vector_bytes == VECTOR_BYTES:
+            largest = min(largest, _BLOCK)  # A second block then loads while the first waits for its cluster.
         if largest < team <= largest * target.max_cluster:
             cluster = team // largest
         team = min(team, largest)
@@ -70,7 +72,7 @@ def tile(problem: Problem, target: Target, sums: int = 0) -> Tiling:
 def _items(problem: Problem, vector_bytes: int) -> tuple[int, int]:
     """How many vectors of each input a thread usually holds, and how many at most."""
     if vector_bytes < VECTOR_BYTES // 2:
-        return (8, 8) if problem.is_backward else (16, 16)
+        return (8, 16) if not problem.is_columns else (8, 8) if problem.is_backward else (16, 16)
     if problem.is_columns:
         return (4, 4) if problem.is_backward else (6, 8)
     return (3, 4) if problem.is_backward else (4, 8)

@@ -6,33 +6,32 @@
 #else
 #include "results.cl"
 #endif
-#include "../../common/gpu/spread.cl"
 
 #define EACH_STEP(start, tile) ROLLED for (int start = 0; start < (tile).length; start += ITEMS)
 
 typedef struct {
     Row rows[VEC];
     i64 part, base;  // `base` is the part's first class.
-    int length, lanes;
+    int length;
     bool is_ignored;  // All its rows are.
 } Tile;
 
-INLINE Tile own_tile(GLOBAL const target_t *target, const RowAxes axes, const Sizes sizes)
+INLINE Tile own_tile(GLOBAL const x_t *x, GLOBAL const target_t *target, const RowAxes axes, const Sizes sizes)
 {
     const i64 thread = block_id() * BLOCK_SIZE + thread_id(), across = sizes.rows / VEC;
     Tile tile;
-    tile.part = SPREAD ? 0 : sizes.parts == 1 ? thread >= across : thread / across;
+    tile.part = sizes.parts == 1 ? thread >= across : thread / across;
     tile.base = tile.part * sizes.part_length;
     tile.length = clamp_i64(sizes.classes - tile.base, 0, sizes.part_length);
     tile.is_ignored = true;
-    const OwnRows adjacent = {(thread - tile.part * across) * VEC, tile.part < sizes.parts ? VEC : 0};
-    const OwnRows own = SPREAD ? own_rows(block_id(), thread_id(), BLOCK_SIZE, axes.shape.at[OUTER - 1], 0) : adjacent;
-    tile.lanes = own.lanes;
-    Dims position = unravel(own.row, axes.shape, OUTER);
+    Dims position = unravel((thread - tile.part * across) * VEC, axes.shape, OUTER);
+    // The logits are loaded only once the targets have come. Meanwhile the first of them are on their way to L2.
+    x += offset_of(position, axes.x, OUTER) + tile.base * sizes.x_step;
+    EACH(item, AHEAD) if (item < tile.length) prefetch_to_l2(x + item * sizes.x_step);
     EACH_LANE(lane) {
-        tile.rows[lane] = row_at(position, lane < own.lanes, target, axes, sizes);
+        tile.rows[lane] = row_at(position, tile.part < sizes.parts, target, axes, sizes);
         tile.is_ignored = tile.is_ignored && tile.rows[lane].is_ignored;
-        position.at[OUTER - 1] += LANE_STEP;
+        position.at[OUTER - 1] += 1;
     }
     return tile;
 }
@@ -42,7 +41,7 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOBAL const 
                Scalars scalars)
 {
     SHARED real scratch[2 * TEAM_SCRATCH];
-    Tile tile = own_tile(target, axes, sizes);
+    Tile tile = own_tile(x, target, axes, sizes);
     if (tile.is_ignored) tile.length = 0;
     x += offset_of(tile.rows[0].position, axes.x, OUTER);
 
@@ -62,7 +61,7 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOBAL const 
         EACH(item, ITEMS) {
             const i64 index = tile.base + start + item;
             raws[item] = pack(x, splat(-INFINITY)), weights[item] = 0;
-            if (start + item < tile.length) raws[item] = fetch_rows(x + index * sizes.x_step, tile.lanes);
+            if (start + item < tile.length) raws[item] = fetch(x + index * sizes.x_step);
             if (start + item < tile.length && SMOOTHS) weights[item] = weight_of(weight, index);
         }
         EACH_LANE(lane) {
@@ -92,7 +91,7 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
                         GLOBAL const real *statistics, GLOBAL const dy_t *dy, GLOBAL const dentropy_t *dentropy,
                         GLOBAL x_t *dx, RowAxes axes, Sizes sizes, Scalars scalars)
 {
-    const Tile tile = own_tile(target, axes, sizes);
+    const Tile tile = own_tile(x, target, axes, sizes);
     x += offset_of(tile.rows[0].position, axes.x, OUTER) + tile.base * sizes.x_step;
     dx += offset_of(tile.rows[0].position, axes.dx, OUTER) + tile.base * sizes.dx_step;
     Gradient gradients[VEC];
@@ -107,8 +106,7 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
         Raw raws[ITEMS];
         EACH(item, ITEMS) {
             raws[item] = pack(x, splat(0));
-            if (start + item < tile.length && !tile.is_ignored)
-                raws[item] = fetch_rows(x + (start + item) * sizes.x_step, tile.lanes);
+            if (start + item < tile.length && !tile.is_ignored) raws[item] = fetch(x + (start + item) * sizes.x_step);
         }
         EACH(item, ITEMS) {
             const int at = start + item;
@@ -118,7 +116,7 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
             EACH_LANE(lane)
                 values.at[lane] = gradient_at(gradients[lane], values.at[lane], target_at[lane] == at, class_weight,
                                               scalars);
-            store_rows(dx + at * sizes.dx_step, tile.lanes, values);
+            store_vec(dx + at * sizes.dx_step, values);
         }
     }
 }

@@ -7,7 +7,6 @@ only if it is very long, or if the rows are too few to fill the device. A second
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from eaves.ops.common.gpu.spread import can_spread, count_tiles
 from eaves.ops.loss.problem import PARTIAL_FIELDS, Problem, Results
 from eaves.runtime.gpu.geometry import (
     WARP,
@@ -33,7 +32,8 @@ _TOTAL_ITEMS = 16
 _SMALL_CAP = 32
 """Up to this soft cap, a gap is accurate enough without a series: see `quick_expm1` in formula.cl."""
 _COLUMN_LANES = 4
-_FEW_CLASSES = 8
+_COLUMN_REGISTERS = 255
+_AHEAD = 1
 
 
 class RowAxes(NamedTuple):
@@ -151,21 +151,18 @@ def _tile_columns(problem: Problem, target: Target) -> Tiling:
     outer = problem.target.ndim
     # Each lane has sums of its own, and eight sets would not fit in the registers.
     most = min(most_lanes(problem.views), _COLUMN_LANES)
-    transposed = [view.permute([outer, *range(outer)]) for view in problem.views]
-    vec = widest_vector(transposed, most)
-    # With very few classes, the targets and the statistics are most of the traffic, and spread lanes coalesce those.
-    spreads = (vec < most or problem.classes <= _FEW_CLASSES) and can_spread(transposed)
-    vec = most if spreads else vec
+    vec = widest_vector([view.permute([outer, *range(outer)]) for view in problem.views], most)
     threads, across = min(_BLOCK // 2, target.max_threads), problem.rows // vec
     # The steps are even, so that the last is not mostly empty.
     steps = ceil_div(problem.classes, _COLUMN_ITEMS)
     items = ceil_div(problem.classes, steps)
     length = items * _steps(problem, steps, across, target, fewest=8)
     parts = ceil_div(problem.classes, length)
-    blocks = count_tiles(problem.rows * parts, transposed[0].shape[-1], threads * vec, spreads)
-    return Tiling(
-        "columns", Grid(blocks, threads), {"VEC": vec, "ITEMS": items, "SPREAD": threads * spreads}, parts, length
+    registers = _COLUMN_REGISTERS if problem.x.itemsize == 2 and not problem.formula.smooths else 255
+    grid = Grid(
+        ceil_div(across * parts, threads), threads, min_blocks=resident_blocks(target, threads, registers=registers)
     )
+    return Tiling("columns", grid, {"VEC": vec, "ITEMS": items, "AHEAD": items * _AHEAD}, parts, length)
 
 
 def _steps(problem: Problem, needed: int, threads: int, target: Target, fewest: int = 1) -> int:

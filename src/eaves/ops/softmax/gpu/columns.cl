@@ -2,7 +2,7 @@
 // neighbouring vectors, and DOWN such sets of threads share the rows' length: each thread holds ITEMS vectors. Longer
 // rows are cut into parts, as in rows.cl.
 #include "formula.cl"
-#include "../../common/gpu/spread.cl"
+#include "spread.cl"
 
 #define DOWN (BLOCK_SIZE / ACROSS)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from eaves.ops.common.gpu.spread import can_spread, count_tiles
 from eaves.ops.softmax.problem import Problem
 from eaves.runtime.copy import gapless
 from eaves.runtime.gpu.geometry import (
@@ -38,6 +37,10 @@ _MOST_ACROSS = 64
 _ITEMS = {16: 10, 8: 16, 4: 32, 2: 24}
 """The most vectors that a thread holds of its columns, by their bytes."""
 _SPREAD_LANES, _SPREAD_ITEMS = 8, 6
+_WIDEST_SPREAD = 24
+"""A longer row gives a thread enough to do by itself."""
+_SHORTEST_SPREAD_LINE = 4096
+"""The last tile of each line is partly idle."""
 
 
 class Tiling(NamedTuple):
@@ -206,14 +209,16 @@ def _columns(plan: Plan, problem: Problem, target: Target) -> _Kernel:
     transposed = problem.permute([outer, *range(outer)]).views
     vec = widest_vector(transposed)
     line, itemsize = transposed[0].shape[-1], max(view.itemsize for view in transposed)
-    spreads = vec * itemsize <= 4 and not problem.formula.blends and can_spread(transposed)
+    spreads = vec * itemsize <= 4 and problem.width <= _WIDEST_SPREAD and line >= _SHORTEST_SPREAD_LINE
+    spreads = spreads and not problem.formula.blends and all(view.strides[-1] == 1 for view in transposed)
     if spreads:
         vec, team = _SPREAD_LANES, next_power_of_two(ceil_div(problem.width, _SPREAD_ITEMS))
         tiling = Tiling(team, ceil_div(problem.width, team), min(max(2 * WARP * team, 128), target.max_threads))
     else:
         tiling = tile_columns(problem.width, line // vec, vec, itemsize, len(transposed) - 1, target)
     parts, across = ceil_div(problem.width, tiling.team * tiling.items * tiling.cluster), tiling.threads // tiling.team
-    blocks = count_tiles(problem.rows, line, across * vec, spreads) * parts * tiling.cluster
+    tiles = problem.rows // line * ceil_div(line, across * vec) if spreads else ceil_div(problem.rows, across * vec)
+    blocks = tiles * parts * tiling.cluster
     constants = _formula(problem) | {"VEC": vec, "ACROSS": across, "ITEMS": tiling.items, "OUTER": outer}
     constants["SPREAD"] = across * spreads
     arguments = _arguments(problem) | {f"{name}_step": view.strides[-1] for name, view in _named(problem).items()}

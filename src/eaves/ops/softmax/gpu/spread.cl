@@ -1,4 +1,4 @@
-// Which rows a thread takes, in the kernels whose rows run along a strided axis. Each lane of a vector has one row.
+// Which rows a thread of columns.cl takes. Each lane of a vector has one row.
 //
 // Usually the lanes are adjacent, which needs aligned planes. With SPREAD they lie a tile's threads apart. The thread
 // then moves single elements, beside those of its neighbours, and still works out its place once for all its lanes.
