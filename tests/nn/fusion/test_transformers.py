@@ -102,6 +102,12 @@ def modulated_without_a_shift(self, x):
     return (1 + self.up(x[:, :1])) * F.rms_norm(x, (WIDTH,)) + x
 
 
+def modulated_by_an_overwritten_shift(self, x):
+    scale, shift = self.up(x[:, :1]), self.gate(x[:, :1])
+    y = F.silu(F.layer_norm(x, (WIDTH,)) * scale + shift)
+    return y + shift.relu_()
+
+
 def modulated_for_each_token(self, x):
     return F.layer_norm(x, (WIDTH,)) * (1 + self.up(x))
 
@@ -117,6 +123,7 @@ def modulated_in_one_line(self, x):
         (modulated_in_one_line, False),
         (modulated, False),
         (modulated_without_a_shift, False),
+        (modulated_by_an_overwritten_shift, False),
         (modulated_for_each_token, True),
     ],
 )

@@ -111,9 +111,9 @@ def assert_same_under_autocast(model, x, **tolerances):
 
 def test_weights_are_cast_together_at_every_call(device, programs):
     def forward(self, x):
-        return self.twice(self.twice(self.frozen(x))) + self.read(x) * self.read.weight[0]
+        return self.twice(self.twice(self.once(self.frozen(x)))) + self.read(x) * self.read.weight[0]
 
-    model = Net(forward, twice=linear(), read=linear(), frozen=linear().requires_grad_(False)).to(device)
+    model = Net(forward, once=linear(), twice=linear(), read=linear(), frozen=linear().requires_grad_(False)).to(device)
     assert_same_under_autocast(model, torch.randn(3, 4, device=device), rtol=0, atol=0)
     _, types = programs[-1]
     assert types.count(torch.bfloat16) == 3
@@ -124,9 +124,10 @@ def test_weights_are_cast_together_at_every_call(device, programs):
 def test_an_enlarged_image_is_made_in_the_type_of_its_convolution(mode, programs):
     def forward(self, x):
         y = self.first(x)
-        return self.second(torch.cat([F.interpolate(F.avg_pool2d(y, 2), scale_factor=2, mode=mode), y, x], 1))
+        parts = [F.interpolate(each, (6, 8), mode=mode) for each in (F.avg_pool2d(y, 2), y)]
+        return self.second(torch.cat([*parts, x], 1))
 
     model = Net(forward, first=nn.Conv2d(4, 8, 1), second=nn.Conv2d(20, 8, 1)).cuda().to(memory_format=LAST)
     x = torch.randn(3, 4, 6, 8, device="cuda").contiguous(memory_format=LAST)
     assert_same_under_autocast(model, x, rtol=0.02, atol=0.05)
-    assert (steps_of(programs)["_resize_as"], steps_of(programs)["_join_as"]) == (1, 1)
+    assert [steps_of(programs)[name] for name in ("interpolate", "_resize_as", "_join_as")] == [0, 1, 1]

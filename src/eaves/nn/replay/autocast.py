@@ -10,25 +10,32 @@ from eaves.nn.fusion import sizes
 from eaves.nn.fusion.operations.elementwise import to_autocast_type
 from eaves.nn.fusion.operations.resize import Interpolate
 from eaves.nn.inputs import HALVES
-from eaves.nn.replay.nodes import arguments, convolution_after, example_of, has_one_mode, is_steady, replace_with
+from eaves.nn.replay.nodes import (
+    arguments,
+    convolution_after,
+    example_of,
+    has_one_mode,
+    is_steady,
+    only_user,
+    replace_with,
+)
 
 _LAYERS = (functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 def half_types(graph: fx.Graph) -> dict[int, torch.dtype]:
-    """By their places among the inputs, the weights whose casts autocast would keep, with the type of those casts."""
+    """By their places among the inputs, the weights whose casts autocast would keep, with the type of those casts.
+
+    A weight with several consumers is left out, since its gradients may have to be added in float32.
+    """
     found = {}
     for index, weight in enumerate(graph.find_nodes(op="placeholder")):
-        if is_steady(weight) and example_of(weight).dtype is torch.float32 and example_of(weight).requires_grad:
-            types = {_cast_for(layer, weight) for layer in weight.users}
-            if len(types) == 1 and types <= set(HALVES):
-                (found[index],) = types
+        layer = only_user(weight)
+        if layer is not None and layer.target in _LAYERS and weight in layer.args[1:3] and is_steady(weight):
+            given, wanted = example_of(weight), example_of(layer).dtype
+            if given.dtype is torch.float32 and given.requires_grad and wanted in HALVES:
+                found[index] = wanted
     return found
-
-
-def _cast_for(layer: fx.Node, weight: fx.Node) -> Any:
-    is_parameter = layer.op == "call_function" and layer.target in _LAYERS and weight in layer.args[1:3]
-    return example_of(layer).dtype if is_parameter else None
 
 
 def cast_early(graph: fx.Graph) -> None:
@@ -76,8 +83,8 @@ def _join_as(dtype: torch.dtype, parts: list[Tensor], *dim: int) -> Tensor:
 
 def _resize_in_half(resized: fx.Node) -> None:
     """On a GPU, autocast makes a resized image float32. The kernel computes in that type, and rounds once."""
-    user = next(iter(resized.users))
-    is_joined = len(resized.users) == 1 and user.target is _join_as
+    user = only_user(resized)
+    is_joined = user is not None and user.target is _join_as
     dtype = user.args[0] if is_joined else _half_type_after(resized)
     if resized.target is not functional.interpolate or dtype is None or len(resized.all_input_nodes) != 1:
         return

@@ -98,6 +98,8 @@ class LayerNorm(WithEpilogue):
     def compute(self, x: Tensor, residual: Tensor | None) -> Tensor:
         _, _, _, eps, centres, axis = self.settings
         weight, bias = self.modulation or self.parameters()
+        if self.modulation and self.activation and bias is not None:
+            bias = bias.clone()  # PyTorch's add keeps nothing, so other code is free to overwrite the shift.
         arrays = Arrays(x, None, self.skip, weight, bias, op.rms_eps(None, x, None) if eps is None else eps)
         options = Options(self.shape(), axis, centres, self.activation, self.modulation is not None)
         dtype = self.wanted_type or self.result_type()

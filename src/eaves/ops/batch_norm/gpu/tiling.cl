@@ -106,7 +106,7 @@ INLINE Coords coords_of(const Tiling tiling, int step)
         const i64 left = clamp_i64(load_integer(tiling.lengths + coords.outer), 0, middle) - coords.middle;
         live = PLANES ? clamp_i64(left, 0, live) : left > 0 ? VEC : 0;
     }
-    coords.live = coords.exists ? ((1 << live) - 1) & (~0u << coords.first) : 0;
+    coords.live = coords.exists ? lane_bits(coords.first, live) : 0;
     return coords;
 }
 
