@@ -19,13 +19,13 @@ MOST_STEPS = 512
 _MOST_CLUSTER = 8
 _SMALL_CLUSTER, _MOST_STEPS_IN_LARGE_CLUSTER = 2, 11
 """A larger cluster of columns waits so long for its blocks that it must keep all of its tile in shared memory."""
-_PLANE_REDUCE_STEPS, _FEWEST_APPLY_STEPS = 32, 8
+_PLANE_REDUCE_STEPS = 32
 _NARROWEST_TILE_BYTES = 128
 _SECTOR_BYTES = 32
 
 
 class Budget(NamedTuple):
-    """What suits one form of the kernels, as measured on an H200."""
+    """What suits one form of the kernels, as measured on an H100 and an H200."""
 
     registers: int
     items: int
@@ -87,19 +87,14 @@ class Vectors:
         problem, has_addend = self.problem, "dx_addend" in self.problem.tensors
         if not problem.has_planes and problem.is_backward:
             items = 2 if "residual" in problem.tensors or has_addend or self.arch >= 120 else 4  # More would spill.
-            return Budget(registers=128, items=items, steps=40, most_fused_steps=52)
+            return Budget(registers=128, items=items, steps=20, most_fused_steps=26)
         if not problem.has_planes:
-            return Budget(registers=128, items=4 if "residual" in problem.tensors else 8, steps=44, most_fused_steps=88)
+            return Budget(registers=128, items=4 if "residual" in problem.tensors else 8, steps=22, most_fused_steps=50)
         if problem.is_backward:
-            items, steps = (2, 6) if self.is_ragged or has_addend else (4, 4)
+            items, steps = (2, 6) if self.is_ragged or has_addend else (4, 8)
             return Budget(registers=80, items=items, steps=steps, most_fused_steps=24)
         # Volta spills with 64 registers.
-        return Budget(
-            registers=80 if self.is_ragged or self.arch == 70 else 64,
-            items=4,
-            steps=9 if self.is_ragged else 4,
-            most_fused_steps=24,
-        )
+        return Budget(registers=80 if self.is_ragged or self.arch == 70 else 64, items=4, steps=9, most_fused_steps=24)
 
     @property
     def tile_widths(self) -> list[int]:
@@ -252,7 +247,8 @@ def reduce_tiling(vectors: Vectors, target: Target) -> Tiling:
 def apply_tiling(vectors: Vectors, first: Tiling, target: Target) -> Tiling:
     """The second launch. Its parts are short, so that all multiprocessors finish together."""
     tiling = _streaming(vectors, Phase.APPLY, target)
-    steps = max(vectors.budget.steps, _FEWEST_APPLY_STEPS) // vectors.budget.items * vectors.budget.items
+    steps = vectors.budget.steps // vectors.budget.items * vectors.budget.items
+    steps *= 1 if vectors.problem.has_planes else 2  # A block of columns has many channels' sums to merge first.
     if first.grid.blocks > first.min_blocks * target.units:
         return replace(tiling, parts=ceil_div(tiling.steps, steps))
     pieces = ceil_div(tiling.steps, first.parts * steps)

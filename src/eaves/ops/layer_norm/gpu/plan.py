@@ -26,6 +26,8 @@ _TYPE_CODES = {float16: "F16", bfloat16: "BF16", float32: "F32", float64: "F64"}
 _BLOCK = 256
 _MOST_STEPS = 128
 """A thread adds at most this many rows' terms of a parameter's gradient in one chain."""
+_FEWEST_STEPS = 4
+"""With fewer, a block's terms are as much traffic as its rows. Only idle multiprocessors are worse."""
 
 
 class Samples(NamedTuple):
@@ -93,6 +95,7 @@ def _stripes(plan: Plan, tiling: Tiling, tiles: int, parts: int) -> int:
     units = plan.target.units * 7 // 8 if tiling.cluster > 2 else plan.target.units
     wave = symbolic.maximum(units * tiling.resident(plan.target) // parts, 1)
     stripes = wave * ceil_div(tiles, wave * _MOST_STEPS)
+    stripes = symbolic.minimum(stripes, symbolic.maximum(ceil_div(units, parts), tiles // _FEWEST_STEPS))
     return ceil_div(tiles, ceil_div(tiles, stripes))
 
 

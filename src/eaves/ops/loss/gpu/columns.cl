@@ -16,7 +16,7 @@ typedef struct {
     bool is_ignored;  // All its rows are.
 } Tile;
 
-INLINE Tile own_tile(GLOBAL const x_t *x, GLOBAL const target_t *target, const RowAxes axes, const Sizes sizes)
+INLINE Tile own_tile(GLOBAL const target_t *target, const RowAxes axes, const Sizes sizes)
 {
     const i64 thread = block_id() * BLOCK_SIZE + thread_id(), across = sizes.rows / VEC;
     Tile tile;
@@ -25,9 +25,6 @@ INLINE Tile own_tile(GLOBAL const x_t *x, GLOBAL const target_t *target, const R
     tile.length = clamp_i64(sizes.classes - tile.base, 0, sizes.part_length);
     tile.is_ignored = true;
     Dims position = unravel((thread - tile.part * across) * VEC, axes.shape, OUTER);
-    // The logits are loaded only once the targets have come. Meanwhile the first of them are on their way to L2.
-    x += offset_of(position, axes.x, OUTER) + tile.base * sizes.x_step;
-    EACH(item, AHEAD) if (item < tile.length) prefetch_to_l2(x + item * sizes.x_step);
     EACH_LANE(lane) {
         tile.rows[lane] = row_at(position, tile.part < sizes.parts, target, axes, sizes);
         tile.is_ignored = tile.is_ignored && tile.rows[lane].is_ignored;
@@ -41,7 +38,7 @@ KERNEL columns(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOBAL const 
                Scalars scalars)
 {
     SHARED real scratch[2 * TEAM_SCRATCH];
-    Tile tile = own_tile(x, target, axes, sizes);
+    Tile tile = own_tile(target, axes, sizes);
     if (tile.is_ignored) tile.length = 0;
     x += offset_of(tile.rows[0].position, axes.x, OUTER);
 
@@ -91,7 +88,7 @@ KERNEL columns_backward(GLOBAL const x_t *x, GLOBAL const target_t *target, GLOB
                         GLOBAL const real *statistics, GLOBAL const dy_t *dy, GLOBAL const dentropy_t *dentropy,
                         GLOBAL x_t *dx, RowAxes axes, Sizes sizes, Scalars scalars)
 {
-    const Tile tile = own_tile(x, target, axes, sizes);
+    const Tile tile = own_tile(target, axes, sizes);
     x += offset_of(tile.rows[0].position, axes.x, OUTER) + tile.base * sizes.x_step;
     dx += offset_of(tile.rows[0].position, axes.dx, OUTER) + tile.base * sizes.dx_step;
     Gradient gradients[VEC];

@@ -32,8 +32,6 @@ _TOTAL_ITEMS = 16
 _SMALL_CAP = 32
 """Up to this soft cap, a gap is accurate enough without a series: see `quick_expm1` in formula.cl."""
 _COLUMN_LANES = 4
-_COLUMN_REGISTERS = 255
-_AHEAD = 1
 
 
 class RowAxes(NamedTuple):
@@ -158,11 +156,8 @@ def _tile_columns(problem: Problem, target: Target) -> Tiling:
     items = ceil_div(problem.classes, steps)
     length = items * _steps(problem, steps, across, target, fewest=8)
     parts = ceil_div(problem.classes, length)
-    registers = _COLUMN_REGISTERS if problem.x.itemsize == 2 and not problem.formula.smooths else 255
-    grid = Grid(
-        ceil_div(across * parts, threads), threads, min_blocks=resident_blocks(target, threads, registers=registers)
-    )
-    return Tiling("columns", grid, {"VEC": vec, "ITEMS": items, "AHEAD": items * _AHEAD}, parts, length)
+    grid = Grid(ceil_div(across * parts, threads), threads)
+    return Tiling("columns", grid, {"VEC": vec, "ITEMS": items}, parts, length)
 
 
 def _steps(problem: Problem, needed: int, threads: int, target: Target, fewest: int = 1) -> int:
