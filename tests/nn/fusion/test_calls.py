@@ -153,3 +153,12 @@ def test_a_patched_function_is_called(monkeypatch):
     monkeypatch.setattr(F, "group_norm", lambda **arguments: function(**arguments) + 1)
     assert compare(original, converted) == []
     assert not any(row.converted for row in eaves.nn.summary(converted) if ":" in row.name)
+
+
+@pytest.mark.parametrize(("axis", "runs_on_eaves"), [(1, True), (-1, False)])
+def test_the_softmax_of_attention_is_left_to_the_compiler(axis, runs_on_eaves):
+    model, x = eaves.nn.convert(nn.Sequential(nn.Softmax(axis))), torch.randn(2, 3, 5, 5)
+    torch.compiler.reset()
+    with eaves.explain() as launches:
+        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), x.softmax(axis))
+    assert bool(launches) == runs_on_eaves

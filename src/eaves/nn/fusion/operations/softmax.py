@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from eaves.nn.fusion import calls
@@ -26,6 +27,8 @@ class Softmax(Operation):
         """PyTorch casts to `dtype` first, which gives the same only where that is exact."""
         if not (has_kernels(x) and type(self.axis) is int and -x.ndim <= self.axis < x.ndim):
             return False
+        if is_dynamo_compiling() and x.ndim > 2 and self.axis % x.ndim == x.ndim - 1:
+            return False  # This is attention, which the compiler fuses with the scale, the bias and the casts round it.
         return self.dtype is None or self.dtype is x.dtype or (self.dtype is torch.float32 and x.element_size() == 2)
 
     def run(self) -> Any:
