@@ -131,3 +131,18 @@ def test_an_enlarged_image_is_made_in_the_type_of_its_convolution(mode, programs
     x = torch.randn(3, 4, 6, 8, device="cuda").contiguous(memory_format=LAST)
     assert_same_under_autocast(model, x, rtol=0.02, atol=0.05)
     assert [steps_of(programs)[name] for name in ("interpolate", "_resize_as", "_join_as")] == [0, 1, 1]
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_model_sees_the_type_that_autocast_gives_a_resized_image(mode):
+    def forward(self, x):
+        y = F.interpolate(self.first(x), scale_factor=2, mode=mode)
+        return y, torch.finfo(y.dtype).eps * y
+
+    model, x = Net(forward, first=nn.Conv2d(4, 8, 1)).cuda(), torch.randn(3, 4, 6, 8, device="cuda")
+    replayed = with_graphs(copy.deepcopy(model))
+    with torch.autocast("cuda", torch.bfloat16), torch.no_grad():
+        for _ in range(5):
+            torch.testing.assert_close(replayed(x), model(x), rtol=1e-5, atol=1e-9)
+    assert status(replayed).replayed

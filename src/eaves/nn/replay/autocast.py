@@ -69,12 +69,8 @@ def _half_type_after(node: fx.Node, *steps: str) -> Any:
 def _cast_before_joining(joined: fx.Node) -> None:
     """A cast of each part gives the values that a cast of the whole does, and the half parts are never widened."""
     match arguments(joined, "cat", "dim"), _half_type_after(joined):
-        case [[*parts], *rest], torch.dtype() as dtype:
-            # Dynamo's example of a resized image has the type of its source, though autocast will widen it.
-            if example_of(joined).dtype is torch.float32 or any(
-                each.target is functional.interpolate for each in parts
-            ):
-                replace_with(joined, _join_as, dtype, parts, *rest)
+        case [[*parts], *rest], torch.dtype() as dtype if example_of(joined).dtype is torch.float32:
+            replace_with(joined, _join_as, dtype, parts, *rest)
 
 
 def _join_as(dtype: torch.dtype, parts: list[Tensor], *dim: int) -> Tensor:

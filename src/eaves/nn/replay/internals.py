@@ -1,10 +1,12 @@
 """The private names of PyTorch that replay uses. Without any one of them, nothing is replayed."""
 
 import logging
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
 
@@ -89,6 +91,28 @@ def dynamo_settings() -> AbstractContextManager[Any]:
     from torch._dynamo import config
 
     return config.patch({name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(config, name)})
+
+
+@contextmanager
+def eager_resizing() -> Iterator[None]:
+    """Dynamo's Python versions of the resizing operators bypass autocast, which makes a resized image float32 on a GPU.
+    Without them, its examples have the types that the model sees."""
+    import torch._decomp  # This registers those versions.
+
+    names = [name for name in torch._C._dispatch_get_all_op_names() if re.fullmatch(r"aten::_?upsample_\w+\.vec", name)]
+    operators = [attrgetter(name.replace("::", "."))(torch.ops) for name in names]
+
+    def give(kernels: list[dict[Any, Any]]) -> None:
+        for operator, each in zip(operators, kernels, strict=True):
+            operator.py_kernels = each
+            operator._dispatch_cache.clear()
+
+    originals = [operator.py_kernels for operator in operators]
+    give([{} for _ in operators])
+    try:
+        yield
+    finally:
+        give(originals)
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:

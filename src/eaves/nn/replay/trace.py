@@ -62,7 +62,12 @@ class Trace:
         self._backend = _Backend()
         random_state = random.getstate()
         try:
-            with internals.dynamo_settings(), original_code(), warnings.catch_warnings(action="ignore"):
+            with (
+                internals.dynamo_settings(),
+                internals.eager_resizing(),
+                original_code(),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 torch.compile(function, backend=self._backend, fullgraph=True, dynamic=False)(module, args, kwargs)
         except _Traced:
             pass
