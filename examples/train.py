@@ -3,7 +3,7 @@
     pip install "eaves[torch]" torchvision scikit-learn
     python examples/train.py
 
-It takes a few minutes on two CPU cores, and under one on a GPU, where it trains for longer. The times include all
+It takes a few minutes on two CPU cores, and about one on a GPU, where it trains for longer. The times include all
 compiling and capturing.
 """
 
@@ -17,7 +17,7 @@ from torchvision.models import mobilenet_v2
 import eaves.nn
 
 ON_GPU = torch.cuda.is_available()
-DEVICE, EPOCHS = ("cuda", 40) if ON_GPU else ("cpu", 6)
+DEVICE, EPOCHS = ("cuda", 100) if ON_GPU else ("cpu", 6)
 SIDE, BATCH, HELD_OUT = 112, 64, 325
 
 
