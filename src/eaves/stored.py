@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from eaves.ops.common.norm import Gradients
+from eaves.ops.depthwise_conv.op import DepthwiseGradients
 from eaves.ops.layer_norm.op import LayerNormGradients
 from eaves.ops.row_conv.op import RowConvGradients
 from eaves.runtime import dtypes
@@ -44,7 +45,12 @@ def load_gradients(name: str, *gradients: Any) -> Any:
     return _GRADIENT_TYPES[name](*gradients)
 
 
-_GRADIENT_TYPES = {"norm": Gradients, "layer_norm": LayerNormGradients, "row_conv": RowConvGradients}
+_GRADIENT_TYPES = {
+    "norm": Gradients,
+    "layer_norm": LayerNormGradients,
+    "row_conv": RowConvGradients,
+    "depthwise_conv": DepthwiseGradients,
+}
 for _name, _type in _GRADIENT_TYPES.items():
     copyreg.pickle(_type, partial(lambda name, gradients: (load_gradients, (name, *gradients)), _name))
 

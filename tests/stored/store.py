@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from stored_models import Block
+from stored_models import Block, TransformerBlock
 from torch import nn
 
 import eaves
@@ -54,6 +54,10 @@ def modules():
         "InstanceNorm2d": module(eaves.nn.InstanceNorm2d(WIDTH, affine=True), *image),
         "InstanceNorm3d": module(eaves.nn.InstanceNorm3d(WIDTH), *image, 2),
         "Conv1d": module(eaves.nn.Conv1d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH), 2, WIDTH, 50),
+        "Conv2d": module(eaves.nn.Conv2d(WIDTH, WIDTH, 3, 2, 1, groups=WIDTH), *image),
+        "Conv3d": module(eaves.nn.Conv3d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH), *image, 2),
+        "LayerNorm": module(eaves.nn.LayerNorm(WIDTH), 2, 3, WIDTH),
+        "RMSNorm": module(eaves.nn.RMSNorm(WIDTH), 2, 3, WIDTH),
         "CrossEntropyLoss": module(
             eaves.nn.CrossEntropyLoss(torch.rand(WIDTH), label_smoothing=0.1), 3, WIDTH, others=[torch.arange(3)]
         ),
@@ -61,6 +65,10 @@ def modules():
             eaves.nn.convert(nn.Sequential(nn.GroupNorm(2, WIDTH), nn.SiLU())), *image, is_fused=True
         ),
         "converted block": module(eaves.nn.convert(Block(WIDTH)), *image, is_fused=True),
+        "converted transformer": module(
+            eaves.nn.convert(nn.Sequential(TransformerBlock(WIDTH), nn.Softmax(1))), 2, 3, WIDTH
+        ),
+        "replayed block": module(eaves.nn.convert(Block(WIDTH), graph=True), *image, is_fused=True),
         "converted model": module(
             eaves.nn.convert(nn.Sequential(*stem(nn.SiLU()), Block(WIDTH), *others)), *image, is_fused=True
         ),
@@ -92,6 +100,8 @@ def saved_states():
         "tensors": saved(shape, as_array=torch.from_numpy, activation="relu", residual=torch.randn(shape).double()),
         "group norm": saved(shape, 2, norm="group_norm", activation="silu", residual=numbers(*shape), **affine),
         "group norm on tensors": saved(shape, 2, norm="group_norm", as_array=torch.from_numpy, activation="relu"),
+        "layer norm": saved(shape, WIDTH, axis=1, norm="layer_norm", activation="gelu_tanh", **affine),
+        "RMS norm on tensors": saved(shape, 5, norm="rms_norm", as_array=torch.from_numpy),
     }
 
 
@@ -126,10 +136,12 @@ def streams():
 
 
 def results():
-    x = numbers(5, WIDTH)
+    x, image = numbers(5, WIDTH), numbers(2, WIDTH, 3, 3)
     found = {
         "batch_norm": eaves.batch_norm_backward(x, x, eaves.batch_norm(x, return_saved=True)[1]),
         "row_conv": eaves.row_conv_backward(x, x, numbers(3, WIDTH), lookback=1),
+        "layer_norm": eaves.layer_norm_backward(x, x, eaves.layer_norm(x, WIDTH, x[0], return_saved=True)[1]),
+        "depthwise_conv": eaves.depthwise_conv_backward(image, image, numbers(WIDTH, 1, 3, 3), padding=1),
     }
     return {name: {"pickle": pickle.dumps(result), "fields": result._asdict()} for name, result in found.items()}
 

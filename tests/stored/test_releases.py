@@ -92,7 +92,7 @@ def modules_named_in(data):
 
 @pytest.mark.parametrize("kind", ["saved_states", "saved_losses", "results"])
 def test_a_new_pickle_names_only_the_module_of_migrations(kind):
-    for name, case in RELEASES["0.2.0"][kind].items():
+    for name, case in (item for kinds in RELEASES.values() for item in kinds.get(kind, {}).items()):
         data = pickle.dumps(pickle.loads(case["pickle"]))
         assert modules_named_in(data) == {"eaves.stored"}
         check = {"saved_states": test_saved, "saved_losses": test_saved_loss, "results": test_gradients}[kind]

@@ -15,3 +15,12 @@ class Block(nn.Module):
         y = self.bn2(self.conv2(y))
         y += x
         return self.relu(y)
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(width, width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(x + self.linear(x))
