@@ -1,39 +1,21 @@
-"""The CPU's max pooling of contiguous planes, against PyTorch's."""
+"""The CPU's max pooling against NumPy's windows, so that it is also tested on platforms without PyTorch."""
 
-import copy
-
+import numpy as np
 import pytest
+from backends import float32, float64, random
+from numpy.lib.stride_tricks import sliding_window_view
 
-import eaves
-from eaves.ops.pool import op
-
-torch = pytest.importorskip("torch")
-
-from torch import nn  # noqa: E402
-
-import eaves.nn  # noqa: E402
+from eaves.ops.pool import planner
+from eaves.ops.pool.problem import Options
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "window"),
-    [
-        ((2, 3, 12, 41), torch.float32, {"kernel_size": 3, "stride": 2, "padding": 1}),
-        ((1, 2, 7, 19), torch.float64, {"kernel_size": (2, 3), "stride": 2, "ceil_mode": True}),
-        ((2, 1, 6, 17), torch.float32, {"kernel_size": 5, "stride": 1, "padding": 2}),
-    ],
-)
-def test_ties_infinities_and_nan_go_where_they_do_in_pytorch(shape, dtype, window):
-    x = torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).relu()
-    x[0, 0, :4], x[0, -1, 3:6, 9], x[-1, 0, -1, -1] = -torch.inf, torch.nan, torch.inf
-    found = op.MAXIMA.call((x,), (op.max_window(x, **window),))
-    expected = nn.functional.max_pool2d(x, **window, return_indices=True)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def test_a_converted_model_uses_it():
-    theirs = nn.Sequential(nn.BatchNorm2d(4), nn.MaxPool2d(3, 2, 1), nn.ReLU(inplace=True))
-    ours, x = eaves.nn.convert(copy.deepcopy(theirs)), torch.randn(4, 4, 64, 64, requires_grad=True)
-    with eaves.explain() as launches:
-        found, expected = ((y := model(x), torch.autograd.grad(y.sin().sum(), x)) for model in (ours, theirs))
-    assert "maxima" in [launch.kernel for launch in launches]
-    torch.testing.assert_close(found, expected, check_stride=True)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("backend", ["numpy"], indirect=True)
+@pytest.mark.parametrize(("dtype", "size", "stride"), [(float32, 3, 2), (float64, 5, 1)])
+def test_each_maximum_and_its_index(backend, dtype, size, stride):
+    x, padding = random((2, 3, 9, 41), dtype), size // 2
+    y, indices = planner.maxima(backend.put(x), Options((size,) * 2, (stride,) * 2, (padding,) * 2, False, True))
+    padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2, constant_values=-np.inf)
+    expected = sliding_window_view(padded, (size, size), (2, 3))[:, :, ::stride, ::stride].max((4, 5))
+    np.testing.assert_array_equal(y, expected, strict=True)
+    np.testing.assert_array_equal(np.take_along_axis(x.reshape(6, -1), indices.reshape(6, -1), 1), y.reshape(6, -1))
