@@ -66,8 +66,12 @@ def main(device: DeviceName = "cpu", draws: int = 200, seed: int = 0) -> None:
         layer, build = layer_of(workload), MODULES.get(workload["op"])
         modules = [build and build(library, layer) for library in (eaves.nn, nn)]
         if None not in modules:
-            trial, timed = Trial(layer, target), timed + 1
-            ours, theirs = (seconds(module, trial) for module in modules)
+            trial = Trial(layer, target)
+            try:
+                ours, theirs = (seconds(module, trial) for module in modules)
+            except NotImplementedError:  # PyTorch's LRN takes no half type on a CPU.
+                continue
+            timed += 1
             if behind := {
                 phase: theirs[phase] / ours[phase] for phase in ours if ours[phase] > ALLOWED * theirs[phase]
             }:

@@ -43,11 +43,13 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
         _launch_by_time(plan, along_time.along_time, problem, accumulate, jobs, out=out)
         return
     has_vectors = problem.width % plan.lanes == 0 and problem.x.strides[2] == out.strides[2] == 1
-    # Unstaged, a vector goes to each of several rows in turn. Non-temporal stores of part of a cache line are slow.
-    splits_lines = _is_nontemporal(plan, out, accumulate) and plan.lanes * out.itemsize < ALIGNMENT
-    must_stage = problem.links or splits_lines or jobs.striping
+    # Unstaged, a vector goes to each of several rows in turn. Non-temporal stores of part of a cache line are slow, so
+    # narrow registers stage the rows, and wide ones store their halves through the cache.
+    nontemporal, fills_lines = _is_nontemporal(plan, out, accumulate), plan.lanes * out.itemsize >= ALIGNMENT
+    must_stage = problem.links or jobs.striping or (nontemporal and plan.target.vector_bytes < ALIGNMENT)
     is_direct = has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not must_stage
-    _launch(plan, kernels.filter_rows, problem, accumulate, jobs, {"is_direct": is_direct}, out=out)
+    constants = {"is_direct": is_direct, "nontemporal": nontemporal and (fills_lines or not is_direct)}
+    _launch(plan, kernels.filter_rows, problem, accumulate, jobs, constants, out=out)
 
 
 def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulate: float) -> None:
@@ -61,7 +63,8 @@ def backward(plan: Plan, problem: Problem, dy: View, targets: Targets, accumulat
     if jobs.goes_by_time:
         _launch_by_time(plan, along_time.along_time_backward, problem, accumulate, jobs, **views)
     else:
-        _launch(plan, kernels.filter_gradients, problem, accumulate, jobs, {}, **views)
+        constants = {"nontemporal": _is_nontemporal(plan, targets.dx, accumulate)}
+        _launch(plan, kernels.filter_gradients, problem, accumulate, jobs, constants, **views)
     if partials:
         plan.launch(
             kernels.sum_partials,
@@ -268,7 +271,6 @@ def _launch(
         "transposed": tuple(transposed),
         "block": _block(problem),
         "is_deep": problem.context > RUN,
-        "nontemporal": _is_nontemporal(plan, more.get("out") or more.get("dx"), accumulate),
     }
     plan.launch(
         kernel,
