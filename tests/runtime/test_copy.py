@@ -32,7 +32,9 @@ def test_copy(backend, layout, on_gpu):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("given", "wanted"), [(float16, float16), (bfloat16, float32), (float64, float16)])
+@pytest.mark.parametrize(
+    ("given", "wanted"), [(float16, float16), (bfloat16, float32), (float32, float16), (float64, float16)]
+)
 @pytest.mark.parametrize("transposes", [False, True])
 def test_a_copy_in_vectors(backend, transposes, given, wanted):
     whole = random((2, 72, 96), given)
@@ -40,7 +42,9 @@ def test_a_copy_in_vectors(backend, transposes, given, wanted):
     destination = backend.put(random(source.shape, wanted))
     with eaves.explain() as launches:
         copy_into(backend.put(source), destination)
-    assert backend.kernels == "cpu" or launches[0].constants["VEC"] > 1
+    # A wide tile of doubles needs more than the 32 KB of shared memory that OpenCL promises.
+    if backend.kernels != "cpu" and not (transposes and given == float64):
+        assert launches[0].constants["VEC"] > 1
     np.testing.assert_array_equal(backend.get(destination), source.astype(float32).astype(wanted))
 
 
