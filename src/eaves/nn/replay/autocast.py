@@ -11,6 +11,7 @@ from eaves.nn.fusion.operations.elementwise import to_autocast_type
 from eaves.nn.fusion.operations.resize import Interpolate
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay.nodes import (
+    apply_edits,
     arguments,
     convolution_after,
     example_of,
@@ -24,7 +25,7 @@ _LAYERS = (functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 def half_types(graph: fx.Graph) -> dict[int, torch.dtype]:
-    """By their places among the inputs, the weights whose casts autocast would keep, with the type of those casts.
+    """For each trained float32 weight that autocast would cast, its index among the inputs and the type of that cast.
 
     A weight with several consumers is left out, since its gradients may have to be added in float32.
     """
@@ -39,10 +40,7 @@ def half_types(graph: fx.Graph) -> dict[int, torch.dtype]:
 
 
 def cast_early(graph: fx.Graph) -> None:
-    for edit in (_share_cast, _cast_before_joining, _resize_in_half):
-        for node in list(graph.nodes):
-            if node.users and is_steady(node) and example_of(node).numel():
-                edit(node)
+    apply_edits(graph, _share_cast, _cast_before_joining, _resize_in_half)
 
 
 def _share_cast(x: fx.Node) -> None:
@@ -60,9 +58,9 @@ def _share_cast(x: fx.Node) -> None:
             layer.replace_input_with(x, cast)
 
 
-def _half_type_after(node: fx.Node, *steps: str) -> Any:
+def _half_type_after(node: fx.Node) -> Any:
     """The type to which a convolution will cast the result, if nothing else reads it."""
-    layer = convolution_after(node, *steps)
+    layer = convolution_after(node)
     return example_of(layer).dtype if layer is not None and example_of(layer).dtype in HALVES else None
 
 
@@ -79,10 +77,12 @@ def _join_as(dtype: torch.dtype, parts: list[Tensor], *dim: int) -> Tensor:
 
 def _resize_in_half(resized: fx.Node) -> None:
     """On a GPU, autocast makes a resized image float32. The kernel computes in that type, and rounds once."""
+    if resized.target is not functional.interpolate or len(resized.all_input_nodes) != 1:
+        return
     user = only_user(resized)
     is_joined = user is not None and user.target is _join_as
     dtype = user.args[0] if is_joined else _half_type_after(resized)
-    if resized.target is not functional.interpolate or dtype is None or len(resized.all_input_nodes) != 1:
+    if dtype is None:
         return
     (source,), operation = resized.all_input_nodes, Interpolate(*resized.args, **resized.kwargs)
     x = example_of(source)

@@ -1,6 +1,7 @@
 """What every reader of a traced graph needs to know of its nodes."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,6 +66,14 @@ def has_one_mode(first: fx.Node, last: fx.Node) -> bool:
     while first is not last and getattr(first.target, "__name__", None) not in _SWITCHES:
         first = first.next
     return first is last
+
+
+def apply_edits(graph: fx.Graph, *edits: Callable[[fx.Node], None]) -> None:
+    """Offer each edit in turn every result that is used, steady and not empty."""
+    for edit in edits:
+        for node in list(graph.nodes):
+            if node.users and is_steady(node) and example_of(node).numel():
+                edit(node)
 
 
 def replace_with(node: fx.Node, function: Any, *args: Any, **kwargs: Any) -> None:

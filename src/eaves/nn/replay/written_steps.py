@@ -16,6 +16,7 @@ from eaves.nn.fusion import sizes
 from eaves.nn.fusion.operations.depthwise import padded_conv2d
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
 from eaves.nn.replay.nodes import (
+    apply_edits,
     arguments,
     convolution_after,
     either_way,
@@ -32,11 +33,7 @@ _NORMALIZE_EPS = 1e-12
 
 
 def gather(graph: fx.Graph) -> None:
-    for find in (_rms_norm, _channel_norm, _rotary_embedding, _padded_convolution):
-        for node in list(graph.nodes):
-            example = example_of(node)
-            if node.users and is_steady(node) and example.numel():
-                find(node)
+    apply_edits(graph, _rms_norm, _channel_norm, _rotary_embedding, _padded_convolution)
 
 
 def is_hidden(node: fx.Node) -> bool:

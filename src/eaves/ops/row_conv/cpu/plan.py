@@ -44,7 +44,7 @@ def forward(plan: Plan, problem: Problem, out: View, accumulate: float) -> None:
         return
     has_vectors = problem.width % plan.lanes == 0 and problem.x.strides[2] == out.strides[2] == 1
     # Unstaged, a vector goes to each of several rows in turn. Non-temporal stores of part of a cache line are slow, so
-    # narrow registers stage the rows, and wide ones store their halves through the cache.
+    # a CPU with registers narrower than a line stages the rows. Any other writes a half type with ordinary stores.
     nontemporal, fills_lines = _is_nontemporal(plan, out, accumulate), plan.lanes * out.itemsize >= ALIGNMENT
     must_stage = problem.links or jobs.striping or (nontemporal and plan.target.vector_bytes < ALIGNMENT)
     is_direct = has_vectors and problem.context <= _LONGEST_DIRECT_CONTEXT and not must_stage

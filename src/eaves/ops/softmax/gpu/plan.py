@@ -38,9 +38,9 @@ _ITEMS = {16: 10, 8: 16, 4: 32, 2: 24}
 """The most vectors that a thread holds of its columns, by their bytes."""
 _SPREAD_LANES, _SPREAD_ITEMS = 8, 6
 _WIDEST_SPREAD = 24
-"""A longer row gives a thread enough to do by itself."""
+"""The most classes for which lanes lie apart, as spread.cl has it. More give a thread enough to do without that."""
 _SHORTEST_SPREAD_LINE = 4096
-"""The last tile of each line is partly idle."""
+"""The last tile of each plane is partly idle, which costs a smaller plane too much."""
 
 
 class Tiling(NamedTuple):

@@ -49,7 +49,7 @@ _dispatch_modes = look_up("torch.utils._python_dispatch:_get_current_dispatch_mo
 
 
 def must_dispatch() -> bool:
-    """Whether a dispatch mode must see Eaves' calls. One of Eaves' own `lets_eaves_pass`."""
+    """Whether a dispatch mode must see Eaves' calls. A mode with the attribute `lets_eaves_pass` need not."""
     count = has_dispatch_mode()
     return count > 0 and count > sum(hasattr(mode, "lets_eaves_pass") for mode in _dispatch_modes())
 
