@@ -183,7 +183,7 @@ def test_small_device(small_device, shape, axis):
         ((5, 197), -1, True),
         ((1, 33_001), -1, True),
         ((2, 21, 12), 1, False),
-        ((700, 16), 0, True),
+        ((1400, 16), 0, True),
     ],
 )
 def test_small_cases_of_each_kernel(backend, shape, axis, log):

@@ -38,7 +38,9 @@ def backward(plan: Plan, problem: Problem, dy: View, dz: View | None, gradients:
     whole = _whole(plan, problem, form)
     share = _share(whole, form, fills="samples")
     counts = Box(*map(ceil_div, whole, share))
-    partials = plan.empty((math.prod(counts) // counts.channels, problem.taps + 1, problem.channels), plan.real)
+    # A gap follows each task's sums. A core's prefetcher would otherwise take the lines that the next task adds to.
+    parts = math.prod(counts) // counts.channels
+    partials = plan.empty((parts, 2, problem.taps + 1, problem.channels), plan.real).select(1, 0)
     plan.launch(
         kernels.gather_partials,
         Tasks(math.prod(counts), _work_bytes(problem, dy)),
