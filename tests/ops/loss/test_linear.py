@@ -105,11 +105,20 @@ def test_each_row_has_its_own_dy(device):
     torch.testing.assert_close([loss, x.grad, weight.grad], [torch.tensor(each, device=device) for each in expected])
 
 
-def test_the_weights_gradient_is_summed_in_float32(device, blocks_of):
-    blocks_of(1)
+@pytest.mark.parametrize("rows", [1, 2048])
+def test_the_weights_gradient_is_summed_in_float32(device, blocks_of, rows):
+    blocks_of(rows)
     weight = leaf([[0], [0]], device, torch.bfloat16)
     eaves.linear_cross_entropy(weight.new_ones(2048, 1), weight, [0] * 2048, reduction="sum").backward()
     assert weight.grad.tolist() == [[-1024], [1024]]
+
+
+def test_autocast_does_not_round_the_gradient_of_a_float32_weight(device):
+    weight = leaf([[0], [0]], device)
+    with torch.autocast(weight.device.type, torch.bfloat16):
+        loss = eaves.linear_cross_entropy(weight.new_ones(2049, 1), weight, [0] * 2049, reduction="sum")
+    loss.backward()
+    assert weight.grad.tolist() == [[-1024.5], [1024.5]]
 
 
 @pytest.mark.parametrize("has_wide_addend", [False, True])

@@ -35,6 +35,7 @@ class _Head:
         self.target, self.class_weight = tensors.target.reshape(-1).long(), tensors.weight
         self.x = tensors.x.reshape(len(self.target), tensors.x.shape[-1])
         self.weight = tensors.linear_weight.to(self.dtype)
+        self.has_half_weight = tensors.linear_weight.dtype == self.dtype and self.dtype.itemsize == 2
         self.bias = None if tensors.linear_bias is None else tensors.linear_bias.to(self.dtype)
         self.reduction, self.options = settings.loss.reduction, replaced(settings.loss, reduction="none")
 
@@ -82,7 +83,10 @@ class _Head:
                 torch.mm(dlogits, self.weight, out=part)
             else:
                 part.copy_(torch.mm(dlogits, self.weight, out=x.new_empty(x.shape)))
-        if dweight is not None:
+        if dweight is not None and self.has_half_weight and x.is_cpu and len(x) == len(self.x):
+            # A CPU has no wide product of halves, and one in float32 is slow. The only block's is rounded in any case.
+            dweight.copy_(torch.mm(dlogits.T, x, out=x.new_empty(dweight.shape)))
+        elif dweight is not None:
             add_product(dweight, dlogits.T, x, is_first=rows.start == 0)
         if dbias is not None:
             total = dlogits.sum(0, dtype=dbias.dtype)
