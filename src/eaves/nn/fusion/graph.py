@@ -51,6 +51,15 @@ def other_operand(value: Value, operation: "Operation") -> Any:
     return operation.other if value is operation.x else operation.x
 
 
+def obstacle_to_operand(value: Value, operation: "Operation") -> str | None:
+    """Why the pending operation of `value` cannot take in the other operand of a sum or a product."""
+    other = other_operand(value, operation)
+    if value.is_shared or getattr(operation, "in_place", False):
+        return SHARED
+    is_later = type(other) is Value and other.pending is not None
+    return "its other operand is a number, or is not ready" if is_later or isinstance(other, (int, float)) else None
+
+
 class Operation:
     """One call of a layer, function or operator of PyTorch that Eaves knows.
 

@@ -74,9 +74,11 @@ def _without_defaults(original: FunctionType, start: Start) -> Start:
     names = original.__code__.co_varnames[: original.__code__.co_argcount]
 
     def start_with_given(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        count = [*(each is _ABSENT for each in args), True].index(True)
-        named = {**dict(zip(names[count:], args[count:], strict=False)), **kwargs}
-        return start(function, args[:count], {name: each for name, each in named.items() if each is not _ABSENT})
+        for count, each in enumerate(args):
+            if each is _ABSENT:
+                args, kwargs = args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
+                break
+        return start(function, args, {name: each for name, each in kwargs.items() if each is not _ABSENT})
 
     return start_with_given
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eaves.nn.fusion.graph import SHARED, Rule, Value, other_operand, tensor_of
+from eaves.nn.fusion.graph import SHARED, Rule, Value, obstacle_to_operand, other_operand, tensor_of
 from eaves.nn.fusion.operations import elementwise
 from eaves.nn.fusion.operations.activation import Activate
 from eaves.nn.fusion.operations.arithmetic import Add, Multiply
@@ -33,11 +33,7 @@ class _TakesOperand(Rule):
     producer, for_transformers = MultiplyAdd, True
 
     def obstacle(self, value: Value, operation: Any) -> str | None:
-        other = other_operand(value, operation)
-        if value.is_shared or getattr(operation, "in_place", False):
-            return SHARED
-        is_later = type(other) is Value and other.pending is not None
-        return "its other operand is a number, or is not ready" if is_later or isinstance(other, (int, float)) else None
+        return obstacle_to_operand(value, operation)
 
     def fits(self, value: Value, operation: Any) -> bool:
         return elementwise.is_operand_of(value.pending.x, tensor_of(other_operand(value, operation)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from eaves.nn.fusion import transformers
-from eaves.nn.fusion.graph import SHARED, Rule, Value, other_operand, tensor_of
+from eaves.nn.fusion.graph import Rule, Value, obstacle_to_operand, other_operand, tensor_of
 from eaves.nn.fusion.operations.arithmetic import Add, Multiply
 from eaves.nn.fusion.operations.layer_norm import LayerNorm
 from eaves.nn.fusion.window import Window
@@ -30,10 +30,7 @@ class _Modulates(Rule):
     producer, for_transformers, depends_on_size = LayerNorm, True, True
 
     def obstacle(self, value: Value, operation: Any) -> str | None:
-        other = other_operand(value, operation)
-        if value.is_shared or getattr(operation, "in_place", False):
-            return SHARED
-        return "its other operand is not ready" if type(other) is Value and other.pending is not None else None
+        return obstacle_to_operand(value, operation)
 
     def fits(self, value: Value, operation: Any) -> bool:
         norm, vectors = value.pending, tensor_of(other_operand(value, operation))
