@@ -142,7 +142,7 @@ def _launch(
         "VEC": tiling.vec,
         "TEAM": tiling.team,
         "ITEMS": tiling.items,
-        "IS_FULL": problem.width == parts * tiling.part_width,
+        "FULL_ITEMS": max(problem.width - (parts - 1) * tiling.part_width, 0) * tiling.items // tiling.part_width,
         "COLUMNS": problem.is_columns,
         "OUTER": len(problem.shape) - 1,
         "PHASE": phase,

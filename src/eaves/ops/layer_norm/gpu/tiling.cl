@@ -27,8 +27,8 @@
 #define CHANNEL_OF(lane) (COLUMNS ? 0 : lane)
 
 // `held` counts the channels from the thread's first to the end of the part. It is 0 beyond the last row.
-// IS_FULL says that every part has CAPACITY channels, so that one test serves all of a thread's items.
-#define EACH_HELD(item) if (!IS_FULL || held) EACH(item, ITEMS) if (IS_FULL || item * ITEM_STEP < held)
+// All threads hold their first FULL_ITEMS items, in every part, so one test serves those.
+#define EACH_HELD(item) if (!FULL_ITEMS || held) EACH(item, ITEMS) if (item < FULL_ITEMS || item * ITEM_STEP < held)
 
 // The address of a tensor's element, in the row at `position`. Its strides are in the argument `name_strides`.
 #define AT(name, position, channel) \

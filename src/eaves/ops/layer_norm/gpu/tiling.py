@@ -3,14 +3,15 @@
 from typing import NamedTuple
 
 from eaves.ops.layer_norm.problem import Problem
-from eaves.runtime.gpu.geometry import VECTOR_BYTES, resident_blocks, widest_vector
+from eaves.runtime.gpu.geometry import VECTOR_BYTES, WARP, resident_blocks, widest_vector
 from eaves.runtime.plan import Target
 from eaves.runtime.view import ceil_div, next_power_of_two
 
-_ITEM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)
 _SMALLEST_BLOCK, _BLOCK, _LARGEST_BLOCK = 128, 256, 512
 _SCRATCH_BYTES_PER_THREAD = 64
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
+_FEWEST_NARROW_ITEMS = 6
+"""Narrow vectors are bound by instructions, and these many share the cost of a thread's part in the row's sums."""
 
 
 class Tiling(NamedTuple):
@@ -54,28 +55,41 @@ def tile(problem: Problem, target: Target, sums: int = 0) -> Tiling:
         threads = min(max(min(team * wide, _BLOCK), team * narrow, _SMALLEST_BLOCK), largest)
     else:
         vectors = problem.width // vec
-        # Two threads side by side, at the least, cover a whole sector with each load.
-        team = next_power_of_two(max(ceil_div(vectors, usual), min(vectors, 2)))
+        team = next_power_of_two(max(ceil_div(vectors, usual), _smallest_team(problem, vectors, vector_bytes)))
         if team > _BLOCK:
             team = next_power_of_two(ceil_div(vectors, most))
-        if largest < team and target.max_cluster > 1 and vector_bytes == VECTOR_BYTES:
+        if largest < team and target.max_cluster > 1:
             largest = min(largest, _BLOCK)  # A second block then loads while the first waits for its cluster.
         if largest < team <= largest * target.max_cluster:
             cluster = team // largest
         team = min(team, largest)
         threads = min(max(team, _SMALLEST_BLOCK), largest)
     needed = ceil_div(vectors, team * cluster)
-    items = next(count for count in _ITEM_COUNTS if count >= needed) if needed <= most else usual
+    items = needed if needed <= most else usual
     return Tiling(vec, team, items, threads, cluster, _registers(problem, vec, items, sums), problem.is_columns)
+
+
+def _is_narrow(vector_bytes: int) -> bool:
+    return vector_bytes < VECTOR_BYTES // 2
+
+
+def _smallest_team(problem: Problem, vectors: int, vector_bytes: int) -> int:
+    """So many threads side by side cover whole sectors with each load, where the row is long enough for that."""
+    fewest = 4 if problem.is_backward and vectors >= 6 else min(vectors, 2)
+    if not _is_narrow(vector_bytes):
+        return fewest
+    return min(max(ceil_div(vectors, _FEWEST_NARROW_ITEMS), fewest), WARP if problem.is_backward else WARP // 2)
 
 
 def _items(problem: Problem, vector_bytes: int) -> tuple[int, int]:
     """How many vectors of each input a thread usually holds, and how many at most."""
-    if vector_bytes < VECTOR_BYTES // 2:
-        return (8, 16) if not problem.is_columns else (8, 8) if problem.is_backward else (16, 16)
+    if _is_narrow(vector_bytes) and problem.is_columns:
+        return (8, 8) if problem.is_backward else (16, 16)
+    if _is_narrow(vector_bytes):
+        return (16, 24) if problem.is_backward else (32, 32)
     if problem.is_columns:
         return (4, 4) if problem.is_backward else (6, 8)
-    return (3, 4) if problem.is_backward else (4, 8)
+    return (3, 4) if problem.is_backward else (5, 8)
 
 
 def _registers(problem: Problem, vec: int, items: int, sums: int) -> int:
@@ -89,4 +103,4 @@ def _registers(problem: Problem, vec: int, items: int, sums: int) -> int:
     statistics = 2 * (1 + problem.options.centres) * row_lanes * real_words
     if problem.is_backward:
         return 40 + statistics + items * (words("s", "dsum") + (vec + sums * channel_lanes) * real_words)
-    return 32 + statistics + items * max(words("x", "skip"), vec * real_words if items * vec <= 32 else 0)
+    return 28 + statistics + items * max(words("x", "skip"), vec * real_words if items * vec <= 32 else 0)
