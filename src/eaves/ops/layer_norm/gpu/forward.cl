@@ -56,6 +56,7 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
         if (HAS_S) put_whole(AT(s, position, start + item * ITEM_STEP), xs[item]);
     }
 
+    const bool is_leader = held && member_id() == 0;
     Vec means = splat(0), variances = splat(0);
     if (PHASE == APPLY) {
         if (held && CENTRES) means = load_per_row(mean + row);
@@ -83,7 +84,6 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
             }
         }
         sum_over_rows(sums, 1 + CENTRES, CENTRES, scratch);
-        const bool is_leader = held && member_id() == 0;
         if (PHASE == REDUCE) {
             const Vec fields[] = {sums[GAPS], sums[SQUARES], pivots};
             if (is_leader) EACH(i, 3) store_per_row(partials + (i * parts + place.part) * rows + row, fields[i]);
@@ -95,8 +95,6 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
             variances.at[lane] = variance_of(moments);
         }
         means = spread(means);
-        if (mean && is_leader && place.part == 0) store_per_row(mean + row, means);
-        if (var && is_leader && place.part == 0) store_per_row(var + row, variances);
     }
 
     if (MODULATES) GO_TO_SAMPLE((u64)row / (u64)samples.rows);
@@ -110,5 +108,10 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
             results.at[lane] = activate(affine(normal, weights.at[lane], biases.at[lane]), slope);
         }
         store_whole(AT(out, position, channel), results);
+    }
+    // These come last, or the compiler would end the kernel before the last item and so delay its loads.
+    if (PHASE == BOTH && is_leader && place.part == 0) {
+        if (mean) store_per_row(mean + row, means);
+        if (var) store_per_row(var + row, variances);
     }
 }

@@ -103,4 +103,6 @@ def _registers(problem: Problem, vec: int, items: int, sums: int) -> int:
     statistics = 2 * (1 + problem.options.centres) * row_lanes * real_words
     if problem.is_backward:
         return 40 + statistics + items * (words("s", "dsum") + (vec + sums * channel_lanes) * real_words)
-    return 28 + statistics + items * max(words("x", "skip"), vec * real_words if items * vec <= 32 else 0)
+    held = items * max(words("x", "skip"), vec * real_words if items * vec <= 32 else 0)
+    # With 32 words, the thread just fits in 64 registers. Any more would cost a multiprocessor a whole block.
+    return (28 if held == 32 else 32) + statistics + held
