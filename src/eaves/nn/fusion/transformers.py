@@ -37,6 +37,12 @@ def is_large_on_gpu(x: Any) -> bool:
     return is_large(x) and sizes.is_on_gpu(x)
 
 
+def is_step_of_generate(kwargs: dict[str, Any]) -> bool:
+    """Whether a language model is asked for its last token's logits alone. Its own code then has no loss to fuse."""
+    kept = kwargs.get("logits_to_keep")
+    return type(kept) is int and kept == 1
+
+
 def is_better_left_alone(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a block should run its original code, judged by the first tensor among its arguments."""
     if is_dynamo_compiling() or internals.has_function_mode() or internals.is_jit_tracing():
