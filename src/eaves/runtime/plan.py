@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -103,11 +102,6 @@ class Grid:
     """A programmatic dependent launch: it may start before the previous one ends. See `wait_for_previous_kernel`."""
     cooperative: bool = False
     """All blocks run at once, so that `sync_grid` works. It needs `Target.cooperative`."""
-
-    # Programs written against release 0.1 read these names from `explain`.
-    groups = property(attrgetter("blocks"))
-    resident = property(attrgetter("min_blocks"))
-    early = property(attrgetter("dependent_launch"))
 
 
 @dataclass(frozen=True)

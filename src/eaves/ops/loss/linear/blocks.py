@@ -84,7 +84,7 @@ class _Head:
             else:
                 part.copy_(torch.mm(dlogits, self.weight, out=x.new_empty(x.shape)))
         if dweight is not None and self.has_half_weight and x.is_cpu and len(x) == len(self.x):
-            # A CPU has no wide product of halves, and one in float32 is slow. The only block's is rounded in any case.
+            # A CPU cannot widen a product of halves, and a float32 one is slow. With one block, nothing is added to it.
             dweight.copy_(torch.mm(dlogits.T, x, out=x.new_empty(dweight.shape)))
         elif dweight is not None:
             add_product(dweight, dlogits.T, x, is_first=rows.start == 0)
