@@ -35,7 +35,7 @@ class _Head:
         self.target, self.class_weight = tensors.target.reshape(-1).long(), tensors.weight
         self.x = tensors.x.reshape(len(self.target), tensors.x.shape[-1])
         self.weight = tensors.linear_weight.to(self.dtype)
-        self.has_half_weight = tensors.linear_weight.dtype == self.dtype and self.dtype.itemsize == 2
+        self.is_in_own_type = tensors.linear_weight.dtype == self.dtype
         self.bias = None if tensors.linear_bias is None else tensors.linear_bias.to(self.dtype)
         self.reduction, self.options = settings.loss.reduction, replaced(settings.loss, reduction="none")
 
@@ -83,11 +83,10 @@ class _Head:
                 torch.mm(dlogits, self.weight, out=part)
             else:
                 part.copy_(torch.mm(dlogits, self.weight, out=x.new_empty(x.shape)))
-        if dweight is not None and self.has_half_weight and x.is_cpu and len(x) == len(self.x):
-            # A CPU cannot widen a product of halves, and a float32 one is slow. With one block, nothing is added to it.
-            dweight.copy_(torch.mm(dlogits.T, x, out=x.new_empty(dweight.shape)))
-        elif dweight is not None:
-            add_product(dweight, dlogits.T, x, is_first=rows.start == 0)
+        if dweight is not None:
+            # The only block's product is the whole gradient, which is rounded to the weight's type in any case.
+            may_round = self.is_in_own_type and len(x) == len(self.x)
+            add_product(dweight, dlogits.T, x, is_first=rows.start == 0, may_round=may_round)
         if dbias is not None:
             total = dlogits.sum(0, dtype=dbias.dtype)
             dbias.copy_(total if rows.start == 0 else dbias + total)

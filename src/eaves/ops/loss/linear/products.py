@@ -14,8 +14,11 @@ _PART_ELEMENTS = 1 << 22
 """Where PyTorch cannot convert types inside a product, each wide temporary has at most this many elements."""
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
-    """`total += left @ right`, without rounding the product to a half type. The first product overwrites `total`."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool, may_round: bool = False) -> None:
+    """`total += left @ right`, without rounding the product to a half type. The first product overwrites `total`.
+
+    With `may_round`, a CPU does round the first product, since it would otherwise multiply in float32, which is slow.
+    """
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)
@@ -24,10 +27,13 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -
     if has_wide_product and _has_wide_addend(left.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
         return
-    right = right if has_wide_product else right.to(total.dtype)
+    rounds = may_round and is_first and left.is_cpu
+    right = right if has_wide_product or rounds else right.to(total.dtype)
     rows = max(1, _PART_ELEMENTS // max(1, *right.shape))
     for part, left_part in zip(total.split(rows), left.split(rows), strict=True):
-        if not has_wide_product:
+        if rounds:
+            part.copy_(torch.mm(left_part, right, out=right.new_empty(part.shape)))
+        elif not has_wide_product:
             torch.addmm(part, left_part.to(total.dtype), right, beta=beta, out=part)
         elif is_first:
             torch.mm(left_part, right, out_dtype=total.dtype, out=part)
