@@ -109,7 +109,8 @@ KERNEL forward(GLOBAL const x_t *x, GLOBAL const skip_t *skip, GLOBAL out_t *out
         }
         store_whole(AT(out, position, channel), results);
     }
-    // These come last, or the compiler would end the kernel before the last item and so delay its loads.
+    // The statistics are stored last. If nothing followed the loop, the compiler would let threads without a last item
+    // exit early, and would move that item's loads after the exit.
     if (PHASE == BOTH && is_leader && place.part == 0) {
         if (mean) store_per_row(mean + row, means);
         if (var) store_per_row(var + row, variances);

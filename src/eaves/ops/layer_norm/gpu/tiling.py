@@ -11,7 +11,7 @@ _SMALLEST_BLOCK, _BLOCK, _LARGEST_BLOCK = 128, 256, 512
 _SCRATCH_BYTES_PER_THREAD = 64
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _FEWEST_NARROW_ITEMS = 6
-"""A row's sums cost each thread the same instructions however little it holds, so a thread holds about this many."""
+"""A row's sums cost each thread the same instructions however little it holds, so teams are sized for this many."""
 
 
 class Tiling(NamedTuple):
