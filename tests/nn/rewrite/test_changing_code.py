@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import eaves.nn
+from eaves.nn.rewrite.entries import call_without_entries
 
 FUSED = ["relu", "add+relu"]
 
@@ -57,12 +58,42 @@ def test_a_patch_may_bring_defaults_of_its_own(monkeypatch):
     compare(original, converted, shift=1)
 
 
-def test_torch_fx_traces_a_model_that_takes_keywords():
-    class Keyword(Block):
-        def forward(self, x, *, gain=2):
-            return gain * F.relu(self.bn(x))
+@pytest.mark.parametrize("change", ["none", "patch", "reload"])
+@pytest.mark.parametrize("kwargs", [{}, {"shift": 1}, {"gain": 5, "power": 3, "other": None}])
+def test_an_entry_passes_on_what_it_was_given(change, kwargs):
+    def forward(self, x, gain=2, shift=0, *, power=1, **ignored):
+        return (gain * F.relu(self.bn(x)) + shift) ** power
 
-    assert len({torch.fx.symbolic_trace(each).code for each in original_and_converted(Keyword())}) == 1
+    def reordered(self, x, shift=4, gain=3, *, power=2, **ignored):
+        return gain * x**power + shift
+
+    (original, converted), x = original_and_converted(block_with(forward)), images()
+    if change == "patch":
+        type(original).forward = reordered
+    elif change == "reload":
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            setattr(forward, name, getattr(reordered, name))
+    torch.testing.assert_close(converted(x, **kwargs), original(x, **kwargs))
+    with eaves.explain() as launches:
+        assert torch.equal(call_without_entries(converted, (x,), kwargs), original(x, **kwargs))
+    assert not launches
+
+
+def with_a_keyword(self, x, *, gain=2):
+    return gain * F.relu(self.bn(x))
+
+
+def with_only_keywords(self, **inputs):
+    return F.relu(self.bn(inputs["x"]))
+
+
+def with_each_kind_of_parameter(self, x, /, y=None, z=1, *more, gain=2, **named):
+    return gain * F.relu(self.bn(x)) + more[0] - named["shift"] / z
+
+
+@pytest.mark.parametrize("forward", [with_a_keyword, with_only_keywords, with_each_kind_of_parameter])
+def test_torch_fx_traces_a_model_that_takes_keywords(forward):
+    assert len({torch.fx.symbolic_trace(each).code for each in original_and_converted(block_with(forward))}) == 1
 
 
 def test_a_method_that_names_its_base_class():

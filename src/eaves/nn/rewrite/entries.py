@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -26,19 +27,29 @@ class Target(NamedTuple):
     """`functools.wraps` copies this record to an entry's wrappers, and the code tells them from the entry."""
 
 
+class _Bypass(threading.local):
+    is_on = False
+
+
+_BYPASS = _Bypass()
+
+
+def call_without_entries(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call in which each entry on this thread goes straight to the function that it stands for."""
+    was_on, _BYPASS.is_on = _BYPASS.is_on, True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _BYPASS.is_on = was_on
+
+
 def method_entry(owner: Any, name: str, start: Start) -> FunctionType:
     """The entry for a method of `owner`. TorchScript and `inspect` follow its `__wrapped__` to the original."""
-    original = getattr(owner, name)
+    original, callee = getattr(owner, name), f"_eaves_held.{name}"
     inner = wrappers.innermost(original)
-    code = inner.__code__
     # A patch may bring parameters and defaults of its own, so the entry passes on exactly what it was given.
-    if original is inner and (code.co_kwonlyargcount or code.co_flags & (_VARARGS | _VARKEYWORDS)):
-        # torch.fx rebuilds a function that has such parameters, and needs them as the original has them.
-        entry = _entry(inner, _parameters(code), f"_eaves_function.{name}", owner, _without_defaults(inner, start))
-        entry.__defaults__ = tuple(_ABSENT for _ in inner.__defaults__ or ())
-        entry.__kwdefaults__ = dict.fromkeys(inner.__kwdefaults__ or (), _ABSENT)
-    else:
-        entry = _entry(inner, _ANY_ARGUMENTS, f"_eaves_function.{name}", owner, start)
+    entry = _entry(inner, _any_arguments(inner.__code__, callee), callee, owner, start)
+    entry.__kwdefaults__ = {"_eaves_second": _ABSENT}
     functools.update_wrapper(entry, original)
     vars(entry)[_TARGET] = Target(owner, name, entry.__code__)
     functions.want(entry)
@@ -55,7 +66,7 @@ def redecorated(function: Any, start: Start) -> Any:
     """Copies of a decorated function's wrappers, round an entry. Raises `NotRewritable` if one cannot be copied."""
     inner = wrappers.innermost(function)
     # Decorators read the names of the parameters from the code.
-    entry = _entry(inner, _parameters(inner.__code__), "_eaves_function", inner, start)
+    entry = _entry(inner, _parameters(inner.__code__), "_eaves_held", inner, start)
     entry.__defaults__, entry.__kwdefaults__ = inner.__defaults__, inner.__kwdefaults__
     return wrappers.replace_wrapped(function, inner, functools.update_wrapper(entry, inner))
 
@@ -66,21 +77,19 @@ def _entry(original: FunctionType, parameters: "_Parameters", callee: str, held:
     # torch.compile limits the recompilations of each code object, so each entry gets its own. TorchScript reads the
     # source that `__wrapped__` leads to, but looks its names up in the entry's globals.
     own = _template(parameters, callee).replace(co_name=code.co_name, co_qualname=code.co_qualname)
-    return FunctionType(own, original.__globals__, None, None, (CellType(held), CellType(start)))
+    variables = _Closure(held, start, _BYPASS, _ABSENT, _call_as_rebuilt)
+    closure = tuple(CellType(getattr(variables, name.removeprefix("_eaves_"))) for name in own.co_freevars)
+    return FunctionType(own, original.__globals__, None, None, closure)
 
 
-def _without_defaults(original: FunctionType, start: Start) -> Start:
-    """`start` for an entry whose defaults are `_ABSENT`. The arguments after an absent one came by keyword."""
-    names = original.__code__.co_varnames[: original.__code__.co_argcount]
+class _Closure(NamedTuple):
+    """What the code of an entry can read. There, each name has the prefix `_eaves_`."""
 
-    def start_with_given(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for count, each in enumerate(args):
-            if each is _ABSENT:
-                args, kwargs = args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
-                break
-        return start(function, args, {name: each for name, each in kwargs.items() if each is not _ABSENT})
-
-    return start_with_given
+    held: Any
+    start: Start
+    bypass: _Bypass
+    absent: object
+    call_as_rebuilt: Callable[..., Any]
 
 
 class _Parameters(NamedTuple):
@@ -89,9 +98,35 @@ class _Parameters(NamedTuple):
     declared: str
     args: str
     kwargs: str
+    prologue: tuple[str, ...] = ()
+    """The entry's first statements."""
 
 
-_ANY_ARGUMENTS = _Parameters("self, /, *args, **kwargs", "(self, *args)", "kwargs")
+def _any_arguments(code: CodeType, callee: str) -> _Parameters:
+    """The parameters of an entry that takes anything, and that torch.fx can trace in the place of `code`.
+
+    Where the original has parameters that are not positional, torch.fx rebuilds the entry so that its first variables
+    are all positional, one for each parameter of the original. Only such a call fills `_eaves_second`.
+    """
+    parameters = _Parameters("self, /, *args, **kwargs", "(self, *args)", "kwargs")
+    others = code.co_kwonlyargcount + (code.co_flags & (_VARARGS | _VARKEYWORDS)).bit_count()
+    if not others:
+        return parameters
+    count = code.co_argcount + others
+    spare = [f"_eaves_{position}" for position in range(4, count)]
+    variables = ", ".join(["self", "_eaves_second", "args", "kwargs", *spare][:count])
+    prologue = (
+        *(f"{name}: object" for name in spare),  # An annotation makes a local variable, and costs no time.
+        f"if _eaves_second is not _eaves_absent: return _eaves_call_as_rebuilt({callee}, {variables})",
+    )
+    return parameters._replace(declared="self, /, *args, _eaves_second, **kwargs", prologue=prologue)
+
+
+def _call_as_rebuilt(function: FunctionType, *args: Any) -> Any:
+    """Call a function as torch.fx does, with one positional argument for each of its parameters."""
+    flags = function.__code__.co_flags & ~(_VARARGS | _VARKEYWORDS)
+    code = function.__code__.replace(co_argcount=len(args), co_posonlyargcount=0, co_kwonlyargcount=0, co_flags=flags)
+    return FunctionType(code, function.__globals__, closure=function.__closure__)(*args)
 
 
 def _parameters(code: CodeType) -> _Parameters:
@@ -109,9 +144,16 @@ def _parameters(code: CodeType) -> _Parameters:
 
 @functools.cache
 def _template(parameters: _Parameters, callee: str) -> CodeType:
-    source = f"""
-def make(_eaves_function, _eaves_start):
-    def entry({parameters.declared}):
-        return _eaves_start({callee}, {parameters.args}, {parameters.kwargs})
-    return entry"""
-    return define("make", source, {})(None, None).__code__
+    """The bypass lies in the entry itself, because a further Python call in each block shows in a model's time."""
+    statements = (
+        *parameters.prologue,
+        f"if _eaves_bypass.is_on: return {callee}(*{parameters.args}, **{parameters.kwargs})",
+        f"return _eaves_start({callee}, {parameters.args}, {parameters.kwargs})",
+    )
+    lines = [
+        f"def make({', '.join(f'_eaves_{name}=None' for name in _Closure._fields)}):",
+        f"def entry({parameters.declared}):",
+        *(f"    {statement}" for statement in statements),
+        "return entry",
+    ]
+    return define("make", "\n    ".join(lines), {})().__code__
