@@ -9,6 +9,7 @@ import torch
 from nn.support import on_each_device
 
 import eaves.nn
+from eaves.nn.fusion.transformers import FEWEST_ELEMENTS
 
 transformers = pytest.importorskip("transformers")
 
@@ -55,7 +56,8 @@ def generate(model, tokens):
 
 @on_each_device
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_gradients_and_generations_match(name, device):
+def test_logits_gradients_and_generations_match(name, device, monkeypatch):
+    monkeypatch.setitem(FEWEST_ELEMENTS, device, 1)  # Small steps of generate run the original code.
     original, tokens = tiny(name).to(device), torch.randint(3, 61, (2, 9), device=device)
     converted = eaves.nn.convert(copy.deepcopy(original))
     layers = [row for row in eaves.nn.summary(converted) if row.name.endswith(":causal_conv1d_fn")]
@@ -86,6 +88,15 @@ def test_packed_sequences_stay_apart():
     layer = eaves.nn.convert(tiny("lfm2")).model.layers[0].conv
     x, seq_idx = torch.randn(1, 9, 32), torch.tensor([[0] * 4 + [1] * 5], dtype=torch.int32)
     torch.testing.assert_close(layer(x, seq_idx=seq_idx), torch.cat([layer(x[:, :4]), layer(x[:, 4:])], 1))
+
+
+@torch.no_grad()
+def test_packed_sequences_stay_apart_in_a_small_prefill():
+    model, tokens = eaves.nn.convert(tiny("lfm2")).eval(), torch.randint(3, 61, (1, 9))
+    packing = {"seq_idx": torch.tensor([[0] * 4 + [1] * 5], dtype=torch.int32), "use_cache": False}
+    last = model(tokens, **packing, logits_to_keep=1).logits
+    torch.testing.assert_close(last, model(tokens, **packing).logits[:, -1:])
+    assert not torch.allclose(last, model(tokens).logits[:, -1:])
 
 
 def test_a_changed_function_is_left_alone(monkeypatch):

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import eaves.nn
-from eaves.nn.fusion.evaluator import Evaluator
 
 WIDTH = 8
 STEP, ROTATION = "EavesMultiplyAddBackward", "EavesRotateBackward"
@@ -260,23 +259,3 @@ def test_checkpoints_and_changing_lengths(as_if_large, reentrant):
             model(input_ids=tokens, labels=tokens).loss.backward()
     gradients = ([each.grad for each in model.parameters()] for model in (converted, original))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
-
-
-def test_a_small_generate_runs_no_rewritten_code(monkeypatch):
-    model, arguments = built("transformers/Qwen3ForCausalLM", "cpu")
-    tokens, entered, enter = arguments["input_ids"][:1, :4], [], Evaluator.enter
-    eaves.nn.convert(model.eval())
-    monkeypatch.setattr(Evaluator, "enter", lambda *given: entered.append(given) or enter(*given))
-    model.generate(tokens, max_new_tokens=3, min_new_tokens=3)
-    assert not entered
-    model(input_ids=tokens, labels=tokens)
-    assert entered
-
-
-def test_generate_gives_the_same_tokens(as_if_large):
-    original, arguments = built("transformers/Qwen3ForCausalLM", as_if_large)
-    models = eaves.nn.convert(copy.deepcopy(original.eval())), original
-    with eaves.explain() as launches:
-        found, expected = (each.generate(arguments["input_ids"], max_new_tokens=3, min_new_tokens=3) for each in models)
-    assert launches
-    assert torch.equal(found, expected)

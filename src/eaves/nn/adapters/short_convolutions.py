@@ -45,6 +45,7 @@ class ShortConvolution(Operation):
 
 class DecodingStep(Operation):
     name = "causal_conv1d_update"
+    condition = "when its input is large"
 
     def __init__(
         self, hidden_states: Any, conv_state: Any, weight: Any, bias: Any = None, activation: Any = None

@@ -33,9 +33,10 @@ _READERS = frozenset({"view", "reshape", "transpose", "permute", "unsqueeze", "c
 def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     """What an entry does: call a function in rewritten form, under a new evaluator."""
     is_of_transformer = len(args) > 0 and hasattr(type(args[0]), transformers.NEEDS_LARGE_INPUT)
-    needs_large_input = is_of_transformer or transformers.is_step_of_generate(kwargs)
-    if needs_large_input and transformers.is_better_left_alone(args[1:], kwargs):
+    if is_of_transformer and transformers.is_better_left_alone(args[1:], kwargs):
         return function(*args, **kwargs)
+    if kwargs and transformers.is_small_step_of_generate(args, kwargs):
+        return entries.call_without_entries(function, args, kwargs)
     if is_dynamo_compiling():
         evaluator: Evaluator = CompiledEvaluator()
     elif internals.compiler_callback():

@@ -1,12 +1,12 @@
 """When the rules for transformers pay: those of layer and RMS norm, and of the element-wise steps round them.
 
 PyTorch runs each such step as one cheap call. So a block that has no other fusion runs its original code unless its
-input is large, and a step that waits for the host, as those of `generate` do, gets no slower.
+input is large. A small step of `generate` waits for the host, and so runs the original code of every block.
 """
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
@@ -37,10 +37,20 @@ def is_large_on_gpu(x: Any) -> bool:
     return is_large(x) and sizes.is_on_gpu(x)
 
 
-def is_step_of_generate(kwargs: dict[str, Any]) -> bool:
-    """Whether a language model is asked for its last token's logits alone. Its own code then has no loss to fuse."""
+def is_cache(value: Any) -> bool:
+    """Whether a value is one of the caches of `transformers`, which grow as a model decodes."""
+    return hasattr(type(value), "get_seq_length")
+
+
+def is_small_step_of_generate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call records nothing, and either extends a cache by a few tokens or wants only their last logits."""
+    if is_grad_enabled() or is_dynamo_compiling():
+        return False
     kept = kwargs.get("logits_to_keep")
-    return type(kept) is int and kept == 1
+    if not ((type(kept) is int and kept == 1) or any(map(is_cache, kwargs.values()))):
+        return False
+    # The original short convolutions would ignore a `seq_idx`. An encoder's tokens and mask are not the step's.
+    return kwargs.get("seq_idx") is None and is_better_left_alone((kwargs.get("decoder_input_ids"), *args), kwargs)
 
 
 def is_better_left_alone(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

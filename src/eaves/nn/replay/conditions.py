@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 
 from eaves.nn.fusion.callees import SKIPPED
+from eaves.nn.fusion.transformers import is_cache
 from eaves.nn.replay import internals
 from eaves.nn.replay.errors import NotReplayed, NotWhole
 from eaves.runtime.pytorch.private import autograd, modes
@@ -60,7 +61,7 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(value)
         elif isinstance(value, Mapping):
             yield from _tensors_in(value.values())
-        elif hasattr(type(value), "get_seq_length") and not torch.is_grad_enabled():
+        elif is_cache(value) and not torch.is_grad_enabled():
             raise NotReplayed("the call carries a cache that grows")
 
 
