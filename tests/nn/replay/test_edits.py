@@ -10,6 +10,7 @@ from replaying import Net, compare, gradients, linear, status, train, with_graph
 from torch import nn
 from torch.nn import functional as F
 
+from eaves.nn import convert
 from eaves.nn.replay import interpreter
 
 LAST = torch.channels_last
@@ -81,6 +82,49 @@ def test_a_layout_that_the_convolution_would_undo_is_not_made(device, weights, k
     assert steps_of(programs)["contiguous"] == kept
 
 
+def attention(self, x, after):
+    q, k, v = (layer(x).view(-1, 5, 2, 2).transpose(1, 2).contiguous() for layer in self.heads)
+    return self.last(after(F.scaled_dot_product_attention(q, k, v)))
+
+
+@pytest.mark.parametrize(
+    ("after", "copies"),
+    [
+        (lambda y: y.transpose(1, 2).reshape(-1, 5, 4), 0),
+        (lambda y: y.reshape(y.shape).transpose(1, 2).contiguous().view(-1, 5, 4), 1),
+        (lambda y: y.flatten(1)[:, :4], 3),
+    ],
+)
+def test_heads_stay_interleaved_if_the_result_of_attention_is_to_be(device, after, copies, programs):
+    heads = nn.ModuleList(linear() for _ in range(3))
+    model = Net(lambda self, x: attention(self, x, after), heads=heads, last=linear())
+    compare(model, lambda model, batch: train(model, lambda size: batch(size, 5, 4)), device)
+    assert steps_of(programs)["contiguous"] == copies
+
+
+def after_a_convolution(self, x, last):
+    x = F.dropout(self.first(x).permute(0, 2, 1) + self.positions, 0.0, self.training)
+    for _ in range(2):
+        x = x + self.second(self.norm(x))
+    return last(self, x)
+
+
+@pytest.mark.parametrize(
+    ("last", "copies"),
+    [
+        (lambda self, x: self.norm(x), 1),
+        (lambda self, x: x, 0),
+        (lambda self, x: x.permute(0, 2, 1).view(-1, 20), 0),
+        (lambda self, x: self.norm(x.add_(1)), 0),
+    ],
+)
+def test_a_transposed_residual_stream_is_made_contiguous_unless_that_would_show(device, last, copies, programs):
+    layers = {"first": nn.Conv1d(3, 4, 1), "second": linear(), "norm": nn.LayerNorm(4)}
+    model = Net(lambda self, x: after_a_convolution(self, x, last), **layers, positions=nn.Parameter(torch.rand(5, 4)))
+    compare(model, lambda model, batch: train(model, lambda size: batch(size, 3, 5)), device)
+    assert steps_of(programs)["contiguous"] == copies
+
+
 def test_padding_goes_into_a_depthwise_convolution(device, programs):
     def forward(self, x):
         return self.second(F.pad(self.norm(self.first(x)).relu(), (0, 1, 1, 2)))
@@ -107,6 +151,33 @@ def assert_same_under_autocast(model, x, **tolerances):
                     weight.mul_(0.9)
         torch.testing.assert_close(*outcomes, check_stride=True, **tolerances)
     assert status(replayed).replayed
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_the_gradients_of_many_layers_of_one_input_are_added_in_float32(device, graph):
+    """In bfloat16, a sum of ones stops growing at 256."""
+
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = nn.LayerNorm(4), nn.Linear(4, 1, bias=False).requires_grad_(False)
+
+        def forward(self, x):
+            shared, results = x.clone(), []
+            for _ in range(260):
+                results.append(self.head(shared))
+            return torch.stack(results), self.norm(x.detach())
+
+    model = Heads().to(device)
+    nn.init.ones_(model.head.weight)
+    with as_large_on(device):
+        convert(model, graph=graph)
+        for _ in range(4):
+            x = torch.randn(2, 4, device=device, requires_grad=True)
+            with torch.autocast(device, torch.bfloat16):
+                model(x)[0].sum().backward()
+    assert not graph or status(model).replayed
+    assert torch.equal(x.grad, torch.full_like(x, 260))
 
 
 def test_weights_are_cast_together_at_every_call(device, programs):

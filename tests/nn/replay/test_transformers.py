@@ -127,3 +127,52 @@ def test_a_sum_that_is_a_result_stays_apart(device, calls):
     model = Net(forward, first=linear(), norm=nn.LayerNorm(4))
     compare(model, lambda model, batch: train(model, batch, 4, lambda results: sum(results).sin().sum()), device)
     assert calls == {"layer_norm": 2}
+
+
+class Dropping(nn.Module):
+    def __init__(self, layerdrop, keeps_draw=False):
+        super().__init__()
+        self.layers, self.norm = nn.ModuleList(linear() for _ in range(3)), nn.LayerNorm(4)
+        self.layerdrop, self.keeps_draw = layerdrop, keeps_draw
+
+    def forward(self, x):
+        for layer in self.layers:
+            draw = torch.rand([])
+            if self.keeps_draw:
+                self.last_draw = draw
+            if not draw < self.layerdrop:
+                x = x + layer(x)
+        return self.norm(x)
+
+
+@pytest.mark.parametrize(("rates", "is_whole"), [([0.0], True), ([0.5], False), ([0, 0.5], False)])
+def test_layer_drop_is_replayed_while_it_is_off(device, rates, is_whole):
+    def loop(model, batch):
+        seen = []
+        for model.layerdrop in rates:
+            seen += train(model, batch), torch.rand(2)
+        return seen
+
+    replayed = compare(Dropping(0.0), loop, device)
+    assert status(replayed).replayed == is_whole
+
+
+def test_a_draw_that_the_model_keeps_is_a_tensor(device):
+    compare(Dropping(0.0, keeps_draw=True), lambda model, batch: (train(model, batch), model.last_draw), device)
+
+
+@pytest.mark.parametrize("name", ["WhisperModel", "OPTForCausalLM"])
+def test_models_with_layer_drop_are_replayed_whole(device, name):
+    pytest.importorskip("transformers")
+    original, arguments = census.build(f"transformers/{name}")
+    arguments = {key: each.to(device) for key, each in arguments.items()} | {"use_cache": False}
+    for module in original.to(device).modules():
+        if isinstance(getattr(module, "dropout", None), float):
+            module.dropout = 0.0
+    replayed = convert(copy.deepcopy(original), graph=True)
+    with as_large_on(device), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(4):
+            found, next_draw = census.step(replayed, arguments), torch.rand(2)
+        census.assert_same(found, census.step(original, arguments))
+    assert torch.equal(next_draw, torch.rand(2))
+    assert status(replayed).replayed

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from eaves.nn import internals
-from eaves.nn.fusion import callees, calls, context, transformers
+from eaves.nn.fusion import callees, calls, context, layer_drop, transformers
 from eaves.nn.fusion.callees import SKIPPED
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.constants import constant
@@ -32,6 +32,10 @@ _READERS = frozenset({"view", "reshape", "transpose", "permute", "unsqueeze", "c
 
 def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     """What an entry does: call a function in rewritten form, under a new evaluator."""
+    if is_dynamo_compiling() and context.is_under_original_code():
+        if not ReplayEvaluator.is_needed(function, args):
+            return function(*args, **kwargs)
+        return _evaluate(ReplayEvaluator(), function, args, kwargs)
     is_of_transformer = len(args) > 0 and hasattr(type(args[0]), transformers.NEEDS_LARGE_INPUT)
     if is_of_transformer and transformers.is_better_left_alone(args[1:], kwargs):
         return function(*args, **kwargs)
@@ -45,10 +49,10 @@ def start(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     else:
         evaluator = Evaluator()
         evaluator.in_transformer = is_of_transformer
-    if not evaluator.is_active():
-        if not (context.is_under_original_code() and args and MAY_DEFER in getattr(args[0], "__dict__", ())):
-            return function(*args, **kwargs)
-        evaluator = DeferringEvaluator()
+    return _evaluate(evaluator, function, args, kwargs) if evaluator.is_active() else function(*args, **kwargs)
+
+
+def _evaluate(evaluator: "Evaluator", function: Any, args: Arguments, kwargs: Keywords) -> Any:
     try:
         return evaluator.value(evaluator.enter(function, args, kwargs))
     finally:
@@ -289,17 +293,29 @@ class CompiledEvaluator(Evaluator):
         return super()._call_function(callee, args, kwargs)
 
 
-class DeferringEvaluator(CompiledEvaluator):
-    """Replay traces the original code, so a result that nobody needs, such as logits, would be an output of the trace.
+class ReplayEvaluator(CompiledEvaluator):
+    """Replay traces the original code, but for two kinds of block, which it traces under this evaluator.
 
-    A model with `MAY_DEFER` is therefore traced under this evaluator. It takes only a deferred operation and the steps
-    on its result, and enters no block.
+    In a model with `MAY_DEFER`, a result that nobody needs, such as logits, would be an output of the trace. In one
+    with LayerDrop, the trace would fail. This evaluator takes only the draws, a deferred operation and the steps on its
+    result, and it enters no block.
     """
 
     _is_wanted = staticmethod(lambda function: False)
 
+    @staticmethod
+    def is_needed(function: Any, args: Arguments) -> bool:
+        if not (args and isinstance(args[0], nn.Module)):
+            return False
+        may_drop = args[0].training and isinstance(function, FunctionType) and constant(layer_drop.is_in, function)
+        return may_drop or MAY_DEFER in args[0].__dict__
+
     def is_active(self) -> bool:
         return True
+
+    def _call_function(self, callee: Any, args: Arguments, kwargs: Keywords) -> Any:
+        is_draw = layer_drop.is_draw(callee, args, kwargs)
+        return layer_drop.Draw() if is_draw else super()._call_function(callee, args, kwargs)
 
     def offer(self, operation: Operation) -> Any:
         is_taken = operation.defers or is_deferred(operation.x) or is_deferred(operation.other)

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from eaves.nn.fusion import sizes
-from eaves.nn.fusion.operations.elementwise import to_autocast_type
+from eaves.nn.fusion.operations.elementwise import MOST_LAYERS_OF_A_CAST, to_autocast_type
 from eaves.nn.fusion.operations.resize import Interpolate
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay.nodes import (
@@ -52,9 +52,10 @@ def _share_cast(x: fx.Node) -> None:
     if len(layers) < 2 or not are_linear or example_of(x).dtype is not torch.float32:
         return
     if all(example_of(each).dtype in HALVES for each in layers) and has_one_mode(layers[0], layers[-1]):
-        with x.graph.inserting_before(layers[0]):
-            cast = x.graph.call_function(to_autocast_type, (x,))
-        for layer in layers:
+        for position, layer in enumerate(layers):
+            if position % MOST_LAYERS_OF_A_CAST == 0:
+                with x.graph.inserting_before(layer):
+                    cast = x.graph.call_function(to_autocast_type, (x,))
             layer.replace_input_with(x, cast)
 
 

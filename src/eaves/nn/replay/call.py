@@ -31,6 +31,7 @@ def replay(capture: Capture, inputs: Sequence[Tensor]) -> list[Tensor]:
             copy_into(buffer, inputs[index].detach())
         capture.forward.replay()
         results = [copy_into(empty_as(result), result) for result in capture.results]
+    capture.program.draw_on_host()
     increment_versions([inputs[index] for index in capture.program.written])
     if capture.stages:
         with torch.enable_grad():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from eaves.nn.fusion.layer_drop import is_draw
 from eaves.nn.replay import internals
 from eaves.nn.replay.attention import drop_needless_masks
 from eaves.nn.replay.autocast import half_types
@@ -41,6 +42,7 @@ class Program:
         self.constants: dict[fx.Node, Tensor] = {}
         """What `torch.tensor` would upload. A capture cannot upload, so these are made beforehand."""
         self.has_checkpoint = False
+        self._host_draws = _drop_unused_draws(graph.graph)
         for each in graph.modules():
             if isinstance(each, fx.GraphModule):
                 for node in each.graph.nodes:
@@ -58,6 +60,11 @@ class Program:
         self.half_types = half_types(graph.graph)
         """For each weight that autocast would cast before every use, the type that it would get."""
         self.is_differentiable = any(output.requires_grad for output in self.outputs)
+
+    def draw_on_host(self) -> None:
+        """Advance the host's generator as the model's own code would, since a data loader shuffles with it."""
+        for _ in range(self._host_draws):
+            torch.rand([])
 
     def _admit(self, node: fx.Node) -> None:
         example = example_of(node)
@@ -78,6 +85,14 @@ class Program:
                     self.constants[node] = torch.tensor(data[0], dtype=example.dtype, device=self.device)
 
 
+def _drop_unused_draws(graph: fx.Graph) -> int:
+    """LayerDrop leaves such steps behind where it is switched off. The result is their number."""
+    draws = [node for node in graph.nodes if not node.users and is_draw(node.target, node.args, node.kwargs)]
+    for node in draws:
+        graph.erase_node(node)
+    return len(draws)
+
+
 def where(stack: Sequence[tuple[str, Any]]) -> str:
     """The innermost of these files and lines that is the model's own code."""
     own = [f" at {file}:{line}" for file, line in stack if not file.startswith(_LIBRARY_FOLDERS)]
@@ -92,6 +107,8 @@ def _problem_of_step(node: fx.Node) -> str | None:
         return f"it calls `{target}`" if target in _STATEFUL_METHODS else None
     if node.op != "call_function":
         return None
+    if is_draw(target, node.args, node.kwargs):
+        return "it draws a number on the host"
     if str(target) == CHECKPOINT:
         body = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target))
         is_plain = node.kwargs.get("use_reentrant") is False and "_checkpoint_context_fn" not in body.meta

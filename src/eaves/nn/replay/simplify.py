@@ -11,6 +11,7 @@ from eaves.nn.replay import internals, written_steps
 from eaves.nn.replay.autocast import cast_early
 from eaves.nn.replay.needless_steps import drop_needless_steps
 from eaves.nn.replay.nodes import example_of
+from eaves.nn.replay.residual_streams import make_streams_contiguous
 from eaves.ops.loss.op import cross_entropy
 
 
@@ -24,6 +25,7 @@ def simplify(graph: fx.Graph) -> None:
     drop_needless_steps(graph)
     written_steps.gather(graph)
     cast_early(graph)
+    make_streams_contiguous(graph)
 
 
 def _count_batches_at_once(graph: fx.Graph) -> None:

@@ -92,6 +92,10 @@ class Cast(Operation):
         return to_autocast_type(self.x)
 
 
+MOST_LAYERS_OF_A_CAST = 4
+"""The gradients of the layers that share a cast are added in the half type, so each adds a rounding error."""
+
+
 def to_autocast_type(x: Tensor) -> Tensor:
     """The one cast for several linear layers that read x. Each would cast it for itself, and make it contiguous."""
     return x.to(autocast_type(x) or x.dtype, memory_format=torch.contiguous_format)

@@ -6,7 +6,7 @@ import torch
 
 from eaves.nn.fusion import transformers
 from eaves.nn.fusion.graph import SHARED, Operation, Rule, Value, tensor_of
-from eaves.nn.fusion.operations.elementwise import Cast, MultiplyAdd, to_autocast_type
+from eaves.nn.fusion.operations.elementwise import MOST_LAYERS_OF_A_CAST, Cast, MultiplyAdd, to_autocast_type
 from eaves.nn.fusion.operations.layer_norm import LayerNorm
 from eaves.nn.fusion.operations.linear import Linear
 from eaves.nn.fusion.window import Window
@@ -49,9 +49,9 @@ class CastOnce(Rule):
 
     def apply(self, window: Window, value: Any, operation: Linear) -> None:
         x = tensor_of(value)
-        source, cast = window.notes.get(_LAST_CAST, (None, None))
-        if source is not x:
-            cast = to_autocast_type(window.tensor_for_operation(value))
-            window.notes[_LAST_CAST] = x, cast
+        source, cast, layers = window.notes.get(_LAST_CAST, (None, None, 0))
+        if source is not x or layers == MOST_LAYERS_OF_A_CAST:
+            cast, layers = to_autocast_type(window.tensor_for_operation(value)), 0
+        window.notes[_LAST_CAST] = x, cast, layers + 1
         window.share(value)
         operation.x = cast
