@@ -209,6 +209,8 @@ def eaves_nodes(outputs):
     [
         ("transformers/Qwen3ForCausalLM", (9, 2, 4)),
         ("transformers/BertForMaskedLM", (6, 3, 0)),
+        ("transformers/GPT2LMHeadModel", (5, 2, 0)),
+        ("transformers/CLIPVisionModel", (5, 2, 0)),
         ("timm/deit3_small_patch16_224", (5, 6, 0)),
         ("diffusers/DiTTransformer2DModel", (5, 9, 0)),
     ],
@@ -222,6 +224,36 @@ def test_whole_models(as_if_large, name, nodes, autocast):
         )
     census.assert_same(found, expected, 0.05 if autocast else 1e-4)
     assert eaves_nodes(found["outputs"]) == nodes
+
+
+def written_then_gated(self, x):
+    return self.act(self.gate(x)) * self.up(x)
+
+
+def written_after_a_norm(self, x):
+    return self.act(self.norm(x))
+
+
+def written_and_overwritten(self, x):
+    y = self.gate(x)
+    z = self.act(y)
+    return z + (y.relu_() if z.dtype is not y.dtype else y)  # PyTorch has then kept a float32 copy of y.
+
+
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_fast", "quick_gelu"])
+@pytest.mark.parametrize("forward", [written_then_gated, written_after_a_norm, written_and_overwritten])
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_activations_that_are_written_out(as_if_large, name, forward, autocast):
+    original = type("Custom", (Steps,), {"forward": forward})().to(as_if_large)
+    original.act = pytest.importorskip("transformers.activations").ACT2FN[name]
+    arguments = {"x": torch.randn(2, 3, WIDTH, device=as_if_large)}
+    with torch.autocast(as_if_large, torch.bfloat16, autocast):
+        found, expected = (
+            census.step(each, arguments) for each in (eaves.nn.convert(copy.deepcopy(original)), original)
+        )
+    census.assert_same(found, expected, 0.05 if autocast else 1e-4)
+    if forward is written_then_gated:
+        assert graph_nodes(found["outputs"][0]).count(STEP) == 1
 
 
 class LowRank(nn.Module):

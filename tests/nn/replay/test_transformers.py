@@ -56,6 +56,7 @@ def calls(device, monkeypatch):
             "transformers/Qwen3ForCausalLM",
             {"layer_norm": 9, "with_add": 4, "in_half": 4, "multiply_add": 2, "rotate": 4},
         ),
+        ("transformers/GPT2LMHeadModel", {"layer_norm": 5, "with_add": 4, "in_half": 4, "multiply_add": 2}),
         ("timm/vit_tiny_patch16_224", {"layer_norm": 5, "with_add": 4, "in_half": 4, "multiply_add": 2}),
     ],
 )
@@ -64,7 +65,7 @@ def test_whole_models(device, calls, name, expected):
     original, arguments = census.build(name)
     original, arguments = original.to(device), {key: each.to(device) for key, each in arguments.items()}
     arguments |= {"use_cache": False} if "labels" in arguments else {}
-    replayed = convert(copy.deepcopy(original), graph=True)
+    replayed = convert(copy.deepcopy(original.eval()), graph=True)
     for _ in range(4):
         with torch.autocast(device, torch.bfloat16):
             found = census.step(replayed, arguments)
@@ -117,6 +118,24 @@ def test_written_norms(device, calls, norm, count):
     model = Net(lambda self, x: norm(self, self.first(x)), first=linear(), weight=nn.Parameter(torch.rand(4)))
     assert status(compare(model, lambda model, batch: train(model, batch, 4), device, torch.float32)).replayed
     assert calls.get("layer_norm", 0) == count
+
+
+@pytest.mark.parametrize(
+    ("activation", "count"),
+    [
+        (lambda x: 0.5 * x * (1.0 + torch.tanh((2.0 / torch.pi) ** 0.5 * (x + 0.044715 * torch.pow(x, 3.0)))), 1),
+        (lambda x: x * 0.5 * (1.0 + torch.erf(x / 2**0.5)), 1),
+        (lambda x: x * torch.sigmoid(1.702 * x), 1),
+        (lambda x: x.mul(x.sigmoid()) * 3, 1),
+        (lambda x: x * torch.sigmoid(1.7 * x), 0),
+        (lambda x: x * torch.sigmoid(x.detach()), 0),
+        (lambda x: x * torch.sigmoid(x.flip(0)), 0),
+    ],
+)
+def test_written_activations(device, calls, activation, count):
+    model = Net(lambda self, x: activation(self.first(self.norm(x))), first=linear(), norm=nn.LayerNorm(4))
+    assert status(compare(model, lambda model, batch: train(model, batch, 4), device)).replayed
+    assert calls.get("multiply_add", 0) == count
 
 
 def test_a_sum_that_is_a_result_stays_apart(device, calls):

@@ -20,7 +20,10 @@ def test_the_definition_and_the_pytorch_form_match_autograd(activation):
     torch = pytest.importorskip("torch")
     z, dy = torch.tensor(Z, requires_grad=True), np.cos(Z)
     options = {"leaky_relu": {"negative_slope": activation.slope}, "gelu_tanh": {"approximate": "tanh"}}
-    y = getattr(torch.nn.functional, activation.name.removesuffix("_tanh"))(z, **options.get(activation.name, {}))
+    if activation is activations.QUICK_GELU:
+        y = z * torch.sigmoid(1.702 * z)
+    else:
+        y = getattr(torch.nn.functional, activation.name.removesuffix("_tanh"))(z, **options.get(activation.name, {}))
     (dz,) = torch.autograd.grad(y, z, torch.tensor(dy))
 
     expected_y = Expected(activation.reference.forward(np, Z, activation.slope), np.abs(Z))
@@ -40,9 +43,10 @@ def test_a_record_lists_its_steps_and_says_if_a_bit_is_enough(activation):
     assert (set(gradient(Z)) == {1, *gradient(np.array([-1.0]))}) == (activation.keeps is Keeps.MASK)
 
 
-def test_the_pytorch_form_of_gelu_tanh_does_not_overflow():
+@pytest.mark.parametrize("activation", [activations.GELU_TANH, activations.QUICK_GELU], ids=str)
+def test_the_pytorch_form_of_an_approximate_gelu_does_not_overflow(activation):
     torch = pytest.importorskip("torch")
-    z, form = torch.tensor([-3e38, 3e38]), activations.GELU_TANH.pytorch
+    z, form = torch.tensor([-3e38, 3e38]), activation.pytorch
     assert form.forward(torch, z, 0.0).tolist() == z.relu().tolist()
     assert form.backward(torch, torch.ones(2), z, 0.0).tolist() == [0, 1]
 

@@ -5,7 +5,7 @@ import pytest
 from backends import bfloat16, float16, float32, float64, kernels_of, random
 
 import eaves
-from eaves.ops.common.activations import GELU, GELU_TANH, IDENTITY, SILU
+from eaves.ops.common.activations import GELU, GELU_TANH, IDENTITY, QUICK_GELU, SILU
 from eaves.ops.common.norm import ShapeAndType
 from eaves.ops.elementwise import planner
 from eaves.ops.elementwise.problem import WHOLE, Options, Wanted
@@ -59,9 +59,10 @@ def test_a_gated_activation(backend):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 50, 256), bfloat16), ((300, 5), float64)])
-def test_a_bias_and_its_activation(backend, shape, dtype):
+@pytest.mark.parametrize("activation", [GELU, QUICK_GELU], ids=str)
+def test_a_bias_and_its_activation(backend, activation, shape, dtype):
     x, bias = random(shape, dtype), random(shape[-1], np.promote_types(dtype, float32), seed=1)
-    assert check(backend, Options(GELU, len(shape) - 1), dtype, x=x, bias=bias) == [*BOTH, "sum_terms"]
+    assert check(backend, Options(activation, len(shape) - 1), dtype, x=x, bias=bias) == [*BOTH, "sum_terms"]
 
 
 @pytest.mark.sanitize

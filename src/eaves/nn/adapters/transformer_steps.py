@@ -1,4 +1,4 @@
-"""The rotary embedding and the activation modules of `transformers`. Each of its models has a copy of the first."""
+"""The rotary embedding, the activation modules and the transposed linear layer of `transformers`."""
 
 import inspect
 import sys
@@ -16,6 +16,8 @@ from eaves.nn.fusion import sizes, transformers
 from eaves.nn.fusion.calls import Call
 from eaves.nn.fusion.graph import Operation
 from eaves.nn.fusion.operations.activation import Activate
+from eaves.nn.fusion.operations.linear import of_transposed
+from eaves.nn.fusion.operations.written_activation import activation_of
 from eaves.nn.inputs import has_kernels
 from eaves.nn.originals import Originals
 from eaves.nn.rewrite.source import names_in
@@ -108,3 +110,24 @@ def gelu(module_class: Any) -> Call:
         return Activate(input, GELU) if act is functional.gelu else None
 
     return Call(describe, Originals((module_class, "forward"), of_pytorch=False) + originals.of_function("gelu"))
+
+
+def written_gelu(module_class: Any) -> Call:
+    """A module that writes an approximation of GELU out, as those of GPT-2, T5 and CLIP do."""
+    names = checked_names(module_class, {"torch", "tanh", "sigmoid", "pow", "math", "sqrt", "pi"})
+    activation = on_own_thread(activation_of, partial(module_class.forward, bare(module_class)))
+    if activation is None:
+        raise Unknown(f"{module_class.__name__} does not compute what Eaves expects")
+    code = Originals((module_class, "forward"), of_pytorch=False)
+    return Call(lambda module, input: Activate(input, activation, widens="pow" in names), code)
+
+
+def transposed_linear(module_class: Any) -> Call:
+    """GPT-2's `Conv1D`, which is a linear layer."""
+    checked_names(module_class, {"size", "nf", "torch", "addmm", "bias", "view", "weight"})
+    x, weight = torch.arange(8, dtype=torch.float64, device="cpu").view(2, 2, 2)
+    y = on_own_thread(module_class.forward, bare(module_class, nf=2, weight=weight, bias=x[0]), x)
+    if not torch.equal(y, x @ weight + x[0]):
+        raise Unknown(f"{module_class.__name__} does not compute what Eaves expects")
+    code = Originals((module_class, "forward"), of_pytorch=False)
+    return Call(lambda module, x: of_transposed(x, module.weight, module.bias), code)

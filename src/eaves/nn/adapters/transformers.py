@@ -92,6 +92,10 @@ LAYERS = (
     LibraryLayer(rf"{_MODELS}DropPath", recipes.stochastic_depth, is_listed=False),
     LibraryLayer(r"transformers\.activations\.SiLUActivation", transformer_steps.silu, is_listed=False),
     LibraryLayer(r"transformers\.activations\.GELU(Activation|Tanh)", transformer_steps.gelu, is_listed=False),
+    LibraryLayer(
+        r"transformers\.activations\.(New|Fast|Quick)GELU\w+", transformer_steps.written_gelu, is_listed=False
+    ),
+    LibraryLayer(r"transformers\.pytorch_utils\.Conv1D", transformer_steps.transposed_linear, is_listed=False),
 )
 FUNCTIONS: dict[str, FindCall] = {"ForCausalLMLoss": _causal_loss, **short_convolutions.FUNCTIONS}
 KERNEL_NAMES = ("loss_function", *FUNCTIONS)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from eaves.nn.fusion import sizes
 from eaves.nn.fusion.operations.elementwise import MOST_LAYERS_OF_A_CAST, to_autocast_type
+from eaves.nn.fusion.operations.linear import transposed_linear
 from eaves.nn.fusion.operations.resize import Interpolate
 from eaves.nn.inputs import HALVES
 from eaves.nn.replay.nodes import (
@@ -21,7 +22,7 @@ from eaves.nn.replay.nodes import (
     replace_with,
 )
 
-_LAYERS = (functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
+_LAYERS = (functional.linear, transposed_linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 def half_types(graph: fx.Graph) -> dict[int, torch.dtype]:

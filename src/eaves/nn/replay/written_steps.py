@@ -1,4 +1,4 @@
-"""Finds the RMS norms, rotary embeddings and paddings that a traced graph spells out, and makes each one call.
+"""Finds the norms, activations and other layers that a traced graph spells out, and makes each one call.
 
 Rewritten code knows a norm by its module and a rotary embedding by its function. A trace has neither, but shows every
 step with its shape and type, and every consumer of each result.
@@ -6,6 +6,7 @@ step with its shape and type, and every consumer of each result.
 
 import math
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch.nn import functional
 from eaves.nn.fusion import sizes
 from eaves.nn.fusion.operations.depthwise import padded_conv2d
 from eaves.nn.fusion.operations.layer_norm import SMALLEST_EPS, written_rms_norm
+from eaves.nn.fusion.operations.linear import transposed_linear
+from eaves.nn.fusion.operations.written_activation import activation_of, written_activation
 from eaves.nn.replay.nodes import (
     apply_edits,
     arguments,
@@ -30,10 +33,13 @@ from eaves.ops import fused
 from eaves.runtime.view import memory_order
 
 _NORMALIZE_EPS = 1e-12
+_SMOOTH_STEPS = ("add", "mul", "truediv", "pow", "tanh", "sigmoid", "erf")
 
 
 def gather(graph: fx.Graph) -> None:
-    apply_edits(graph, _rms_norm, _channel_norm, _rotary_embedding, _padded_convolution)
+    apply_edits(
+        graph, _rms_norm, _channel_norm, _rotary_embedding, _padded_convolution, _activation, _transposed_linear
+    )
 
 
 def is_hidden(node: fx.Node) -> bool:
@@ -127,7 +133,44 @@ def _padded_convolution(padded: fx.Node) -> None:
                 padded.graph.erase_node(padded)
 
 
+def _activation(x: fx.Node) -> None:
+    """`x * gate(x)` in steps that read only x and numbers, if that gives the values of an activation."""
+    steps = [x]
+    for step in steps if len(x.users) > 1 else ():
+        for user in step.users:
+            is_smooth = any(arguments(user, name) for name in _SMOOTH_STEPS)
+            if is_smooth and user not in steps and all(each in steps for each in user.all_input_nodes):
+                steps.append(user)
+    for count, last in enumerate(steps, 1):
+        is_product = last is not x and arguments(last, "mul") and len(last.all_input_nodes) == 2
+        if is_product and (activation := activation_of(partial(_result_of, steps[:count]))):
+            widens = example_of(last).dtype is not example_of(x).dtype
+            return _replace(last, written_activation, x, activation.name, widens)
+    return None
+
+
+def _transposed_linear(result: fx.Node) -> None:
+    """`addmm(bias, x.view(-1, features), weight).view(*x.shape[:-1], -1)`."""
+    product, *_ = arguments(result, "view") or [None]
+    match arguments(product, "addmm"):
+        case [bias, rows, weight] if product.users.keys() == {result} and example_of(bias).ndim == 1:
+            x, *_ = arguments(rows, "view") or [None]
+            if is_steady(x) and example_of(result).shape == (*example_of(x).shape[:-1], len(example_of(bias))):
+                is_plain = example_of(weight).shape == (example_of(x).shape[-1], len(example_of(bias)))
+                if is_plain and is_steady(weight) and is_steady(bias):
+                    _replace(result, transposed_linear, x, weight, bias)
+
+
 # Reading and editing the graph.
+
+
+def _result_of(steps: list[Any], x: Tensor) -> Tensor:
+    """The value of the last step, where the first one is x."""
+    values = {steps[0]: x}
+    for step in steps[1:]:
+        function = getattr(Tensor, step.target) if step.op == "call_method" else step.target
+        values[step] = function(*fx.map_arg(step.args, values.__getitem__))
+    return values[steps[-1]]
 
 
 def _source_of_cast(node: Any) -> Any:

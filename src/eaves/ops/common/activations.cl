@@ -94,6 +94,15 @@ INLINE real gelu_tanh_backward(real dy, real z, real slope)
     return dy * fma(gate * (1 - gate) * z, fma(square, 3 * LOGIT_CUBIC, LOGIT_LINEAR), gate);
 }
 
+#define STEEPNESS (REAL(1702) / 1000)
+INLINE real quick_gelu(real z, real slope) { return z * sigmoid(STEEPNESS * z); }
+
+INLINE real quick_gelu_backward(real dy, real z, real slope)
+{
+    const real gate = sigmoid(STEEPNESS * z);
+    return dy * fma(gate * (1 - gate) * z, STEEPNESS, gate);
+}
+
 #define PASTE(a, b) a##b
 #define WITH_SUFFIX(name, suffix) PASTE(name, suffix)
 

@@ -272,7 +272,35 @@ GELU_TANH = Activation(
     reference=Formulas(_gelu_tanh_reference, _gelu_tanh_backward_reference),
 )
 
-ACTIVATIONS = {each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH)}
+# CLIP's approximation of GELU is z * sigmoid(_STEEPNESS * z).
+_STEEPNESS = 1.702
+
+
+def _quick_gelu_backward_cpu(simd: Any, dy: Any, z: Any, _: Any) -> Any:
+    sigmoid = 1 / simd.sigmoid_denominator(z * _STEEPNESS)
+    return dy * simd.fma(sigmoid * (1 - sigmoid) * z, _STEEPNESS, sigmoid)
+
+
+def _quick_gelu_backward_pytorch(torch: Any, dy: Any, z: Any, _: float) -> Any:
+    logit = _STEEPNESS * z
+    return dy * (logit.sigmoid() + logit.sigmoid() * (-logit).sigmoid() * z * _STEEPNESS)
+
+
+QUICK_GELU = Activation(
+    name="quick_gelu",
+    keeps=Keeps.INPUT,
+    c="quick_gelu",
+    cpu=Formulas(lambda simd, z, _: z / simd.sigmoid_denominator(z * _STEEPNESS), _quick_gelu_backward_cpu),
+    pytorch=Formulas(lambda torch, z, _: z * (_STEEPNESS * z).sigmoid(), _quick_gelu_backward_pytorch),
+    reference=Formulas(
+        np.errstate(all="ignore")(lambda np, z, _: z / (1 + np.exp(-_STEEPNESS * z))),
+        lambda np, dy, z, slope: _silu_backward_reference(np, dy, _STEEPNESS * z, slope),
+    ),
+)
+
+ACTIVATIONS = {
+    each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, QUICK_GELU)
+}
 ACTIVATIONS["swish"] = SILU
 _NAMES = tuple(ACTIVATIONS)
 

@@ -16,4 +16,5 @@ from eaves.nn.fusion.operations import (  # noqa: F401
     pool,
     resize,
     softmax,
+    written_activation,
 )

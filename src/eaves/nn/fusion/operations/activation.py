@@ -13,8 +13,9 @@ from eaves.ops.common.activations import GELU, GELU_TANH, HARDSWISH, LEAKY_RELU,
 
 
 class Activate(Operation):
-    def __init__(self, x: Any, activation: Activation, in_place: bool = False) -> None:
-        self.x, self.activation, self.in_place = x, activation, in_place
+    def __init__(self, x: Any, activation: Activation, in_place: bool = False, widens: bool = False) -> None:
+        """One that `widens` is written with a power, and so gives float32 under autocast on a GPU."""
+        self.x, self.activation, self.in_place, self.widens = x, activation, in_place, widens
 
 
 # Each of these has the parameters of its namesake, and gives None for settings that no kernel has.

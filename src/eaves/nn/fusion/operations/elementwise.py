@@ -10,11 +10,13 @@ from torch.nn import functional
 
 from eaves.nn.fusion import calls
 from eaves.nn.fusion.graph import Operation
+from eaves.nn.fusion.operations import padded_linear
 from eaves.nn.fusion.operations.arithmetic import Multiply
 from eaves.nn.inputs import has_kernels
 from eaves.ops import fused
-from eaves.ops.common.activations import GELU, GELU_TANH, IDENTITY, SILU, Activation
+from eaves.ops.common.activations import GELU, GELU_TANH, IDENTITY, QUICK_GELU, SILU, Activation
 from eaves.ops.elementwise.problem import Options, takes_operand
+from eaves.runtime.any_array import widened_type
 from eaves.runtime.pytorch.routing import ORDINARY
 from eaves.runtime.pytorch.tensors import autocast_type
 
@@ -22,6 +24,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     SILU.name: functional.silu,
     GELU.name: functional.gelu,
     GELU_TANH.name: partial(functional.gelu, approximate="tanh"),
+    QUICK_GELU.name: lambda x: QUICK_GELU.pytorch.forward(torch, x, QUICK_GELU.slope),
 }
 """PyTorch's backward keeps the input of these, as the kernel's does."""
 
@@ -36,22 +39,23 @@ class MultiplyAdd(Operation):
     wanted_type: torch.dtype | None = None
     """The type to which the only consumer would convert the result first."""
 
-    def __init__(self, x: Any, activation: Activation = IDENTITY) -> None:
-        self.x, self.activation = x, activation
+    def __init__(self, x: Any, activation: Activation = IDENTITY, widens: bool = False) -> None:
+        self.x, self.activation, self.widens = x, activation, widens
 
     def lets_pass(self, reads: tuple[Tensor | None, ...]) -> bool:
         return True
 
     def result_type(self) -> torch.dtype:
         """The bias is that of a linear layer, and has no part in the type."""
-        dtype = self.x.dtype
+        dtype = (widened_type(self.x) if self.widens else None) or self.x.dtype
         for operand in (self.factor, self.skip):
             dtype = dtype if operand is None else torch.promote_types(dtype, operand.dtype)
         return dtype
 
     def run(self) -> Any:
         x, bias, factor, skip = self.x, self.bias, self.factor, self.skip
-        if bias is None and skip is None and (factor is None or not self.activation):
+        is_one_step = bias is None and skip is None and (factor is None or not self.activation)
+        if is_one_step and not self.widens and self.activation is not QUICK_GELU:
             return ACTIVATIONS[self.activation.name](x) if factor is None else x * factor
         options = Options(self.activation, channel_axis_of(x))
         return fused.multiply_add(x, bias, factor, skip, options, self.wanted_type or self.result_type())
@@ -76,7 +80,7 @@ class Projection(Operation):
         self.x, self.weight, self.bias = x, weight, bias
 
     def run(self) -> Any:
-        return functional.linear(self.x, self.weight, self.bias)
+        return padded_linear.linear(self.x, self.weight, self.bias)
 
 
 class Cast(Operation):

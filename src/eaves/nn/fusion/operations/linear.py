@@ -9,6 +9,7 @@ from torch.nn import functional
 from eaves.nn import internals
 from eaves.nn.fusion import calls
 from eaves.nn.fusion.graph import MAY_DEFER, Operation
+from eaves.nn.fusion.operations import padded_linear
 from eaves.nn.fusion.operations.head import Head
 from eaves.runtime.pytorch.routing import ORDINARY
 
@@ -28,7 +29,7 @@ class Linear(Operation):
         return self.x, self.weight, self.bias
 
     def run(self) -> Any:
-        return functional.linear(self.x, self.weight, self.bias)
+        return padded_linear.linear(self.x, self.weight, self.bias)
 
 
 class Convolution(Linear):
@@ -62,5 +63,15 @@ def _of_module(module: nn.Linear, input: Any) -> Operation:
     return kind(input, *internals.weight_and_bias(module))
 
 
+def transposed_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """What replay puts in the place of a linear layer that has a column of weights for each output, as GPT-2's does."""
+    return functional.linear(x, weight.t(), bias)
+
+
+def of_transposed(x: Any, weight: Any, bias: Any) -> Linear | None:
+    return Linear(x, weight.t(), bias) if type(weight) in ORDINARY and weight.ndim == 2 else None
+
+
+calls.own_function(transposed_linear, of_transposed)
 calls.layer(nn.Linear, _of_module, "linear")
 calls.function(functional, "linear", lambda input, weight, bias=None: Linear(input, weight, bias))

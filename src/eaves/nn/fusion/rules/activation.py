@@ -12,6 +12,8 @@ class FuseActivation(Rule):
     def obstacle(self, value: Value, operation: Activate) -> str | None:
         if value.is_shared and not operation.in_place:
             return SHARED
+        if operation.widens:
+            return "its activation changes the type under autocast"
         return None if value.pending.activation.name is None else "it has an activation already"
 
     def apply(self, window: Window, value: Value, operation: Activate) -> Value:

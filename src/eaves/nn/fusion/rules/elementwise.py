@@ -23,7 +23,7 @@ class BiasIntoActivation(Rule):
 
     def apply(self, window: Window, value: Value, operation: Activate) -> Value:
         layer = window.withdraw(value)
-        step = MultiplyAdd(window.hold(Linear(layer.x, layer.weight, None)), operation.activation)
+        step = MultiplyAdd(window.hold(Linear(layer.x, layer.weight, None)), operation.activation, operation.widens)
         window.force(step.x)
         step.bias = layer.bias
         return window.hold(step)

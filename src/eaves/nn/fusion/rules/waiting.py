@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from eaves.nn.fusion import transformers
-from eaves.nn.fusion.graph import Rule, Value, tensor_of
+from eaves.nn.fusion.graph import SHARED, Rule, Value, is_private, tensor_of
 from eaves.nn.fusion.operations import elementwise
 from eaves.nn.fusion.operations.activation import Activate
 from eaves.nn.fusion.operations.arithmetic import Add, Multiply
@@ -76,13 +76,16 @@ class ActivationWaits(_Waits):
     def obstacle(self, value: Any, operation: Activate) -> str | None:
         if operation.activation.name not in elementwise.ACTIVATIONS:
             return "PyTorch's backward does not keep its input"
+        if operation.widens and not is_private(value):  # PyTorch keeps a copy, so the model may overwrite the input.
+            return SHARED
         return _IN_PLACE if operation.in_place else None
 
     def fits(self, value: Any, operation: Activate) -> bool:
-        return transformers.is_large_on_gpu(tensor_of(value))
+        x = tensor_of(value)
+        return transformers.is_large_on_gpu(x) and elementwise.channel_axis_of(x) > 0
 
     def apply(self, window: Window, value: Any, operation: Activate) -> Value:
-        return _hold_alone(window, MultiplyAdd(value, operation.activation))
+        return _hold_alone(window, MultiplyAdd(value, operation.activation, operation.widens))
 
 
 class LinearWaits(_Waits):
