@@ -172,8 +172,9 @@ def rotated(name, device, q, angles):
     return y.flatten().tolist(), ROTATION in graph_nodes(y)
 
 
-def test_each_sample_has_its_own_table(as_if_large):
-    y, is_fused = rotated("llama", as_if_large, [[[[1.0, 0.0]]]] * 2, [[[0.0, 0.0]], [[2.0, 2.0]]])
+@pytest.mark.parametrize("name", ["llama", "modernbert"])
+def test_each_sample_has_its_own_table(as_if_large, name):
+    y, is_fused = rotated(name, as_if_large, [[[[1.0, 0.0]]]] * 2, [[[0.0, 0.0]], [[2.0, 2.0]]])
     assert (y, is_fused) == (pytest.approx([1, 0, -0.416147, 0.909297], abs=1e-6), True)
 
 

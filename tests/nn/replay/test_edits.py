@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from eaves.nn import convert
+from eaves.nn.fusion import sizes
 from eaves.nn.replay import interpreter
 
 LAST = torch.channels_last
@@ -178,6 +179,18 @@ def test_the_gradients_of_many_layers_of_one_input_are_added_in_float32(device, 
                 model(x)[0].sum().backward()
     assert not graph or status(model).replayed
     assert torch.equal(x.grad, torch.full_like(x, 260))
+
+
+@pytest.mark.parametrize("of_images", [LAST, torch.contiguous_format])
+@pytest.mark.parametrize("of_weight", [LAST, torch.contiguous_format])
+@pytest.mark.parametrize(("stride", "width", "count"), [((4, 6), 12, 1), ((4, 6), 13, 0), ((4, 3), 12, 0)])
+def test_patches_are_embedded_by_a_product(device, of_images, of_weight, stride, width, count, programs, monkeypatch):
+    monkeypatch.setattr(sizes, "FEWEST_ELEMENTS_IN_GRAPH", 1)
+    layer = nn.Conv2d(3, 8, (4, 6), stride).to(device, memory_format=of_weight)
+    x = torch.randn(2, 3, 8, width, device=device).contiguous(memory_format=of_images)
+    with as_large_on(device):
+        assert_same_under_autocast(Net(lambda self, x: self.layer(x), layer=layer), x, rtol=0.02, atol=0.05)
+    assert steps_of(programs)["_embed_patches"] == count
 
 
 def test_weights_are_cast_together_at_every_call(device, programs):

@@ -27,6 +27,8 @@ SUBSTITUTED = {
     "a broadcasting copy": lambda draw: draw(3, 5, 16).copy_(draw(5, 16)),
     "a concatenation": lambda draw: torch.cat([draw(2, n, 3, 3, last=True) for n in (8, 16, 4)], 1),
     "a concatenation of two types": lambda draw: torch.cat([draw(4, 8).half(), draw(4, 16)], -1),
+    "a cache's first part": lambda draw: torch.cat([draw(0), draw(2, 5, 3, 8).transpose(1, 2)], -2),
+    "a concatenation with an empty part": lambda draw: torch.cat([draw(0), draw(2, 8, 3, 3, last=True)], 1),
     "a stack": lambda draw: torch.stack([draw(2, 3, 5, 8).transpose(1, 2) for _ in range(3)], -2),
     "a roll": lambda draw: draw(2, 6, 5, 8).roll((-2, 8), (1, -2)),
     "a roll along one of two axes": lambda draw: draw(2, 6, 5, 8).roll((0, 2), (1, 2)),

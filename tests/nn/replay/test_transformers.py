@@ -57,6 +57,10 @@ def calls(device, monkeypatch):
             {"layer_norm": 9, "with_add": 4, "in_half": 4, "multiply_add": 2, "rotate": 4},
         ),
         ("transformers/GPT2LMHeadModel", {"layer_norm": 5, "with_add": 4, "in_half": 4, "multiply_add": 2}),
+        (
+            "transformers/ModernBertModel",
+            {"layer_norm": 5, "with_add": 4, "in_half": 3, "multiply_add": 2, "rotate": 4},
+        ),
         ("timm/vit_tiny_patch16_224", {"layer_norm": 5, "with_add": 4, "in_half": 4, "multiply_add": 2}),
     ],
 )

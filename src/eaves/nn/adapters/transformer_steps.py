@@ -24,7 +24,7 @@ from eaves.nn.rewrite.source import names_in
 from eaves.ops import fused
 from eaves.ops.common.activations import GELU, GELU_TANH, SILU
 
-_ROTARY_NAMES = {"unsqueeze", "rotate_half", "dtype", "to"}
+_ROTARY_NAMES = {"unsqueeze", "rotate_half", "dtype", "to", "float"}
 _HALVES_NAMES = {"shape", "torch", "cat"}
 _MOST_FUNCTIONS = 256
 
@@ -84,7 +84,9 @@ def _keeps_types(function: Any) -> bool | None:
     except Exception:  # Code that computes something else may fail in any way.
         return None
     (dtype, *others) = {y.dtype for y in results}
-    return None if others else dtype is torch.float32
+    # The example cannot show whether a result that is not cast back would have been widened.
+    is_unclear = dtype is not torch.float32 and "float" in names_in(function.__code__)
+    return None if others or is_unclear else dtype is torch.float32
 
 
 def silu(module_class: Any) -> Call:

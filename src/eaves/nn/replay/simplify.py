@@ -11,6 +11,7 @@ from eaves.nn.replay import internals, written_steps
 from eaves.nn.replay.autocast import cast_early
 from eaves.nn.replay.needless_steps import drop_needless_steps
 from eaves.nn.replay.nodes import example_of
+from eaves.nn.replay.patches import embed_by_product
 from eaves.nn.replay.residual_streams import make_streams_contiguous
 from eaves.ops.loss.op import cross_entropy
 
@@ -24,6 +25,7 @@ def simplify(graph: fx.Graph) -> None:
         _read_logits_as_they_are(node)
     drop_needless_steps(graph)
     written_steps.gather(graph)
+    embed_by_product(graph)
     cast_early(graph)
     make_streams_contiguous(graph)
 

@@ -102,12 +102,14 @@ def _clone(x: Tensor, *, memory_format: Any = None, dtype: Any = None, **place: 
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    if not _are_large(*parts, times=1 / len(parts)) or not all(map(Tensor.numel, parts)):
+    """A cache of `transformers` starts as an empty part."""
+    filled = [each for each in parts if each.numel()]
+    if not (filled and _are_large(*parts, times=1 / len(filled))):
         return None
     if all(each.is_contiguous() and each.dtype == parts[0].dtype for each in parts):
         return None
     result = torch.empty_like(_outline(aten.cat, list(parts), dim), device=parts[0].device)
-    return _assembled(result, list(zip(result.split([each.shape[dim] for each in parts], dim), parts, strict=True)))
+    return _assembled(result, list(zip(result.split([each.shape[dim] for each in filled], dim), filled, strict=True)))
 
 
 def _stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:

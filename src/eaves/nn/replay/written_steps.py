@@ -106,6 +106,7 @@ def _rotary_embedding(total: fx.Node) -> None:
     terms = [arguments(term, "mul") for term in arguments(total, "add") or ()]
     match terms:
         case [[x, cos], [turned, sin]] if all(map(is_steady, (x, cos, sin))):
+            x = _narrowest(x)
             example, tables = example_of(x), [example_of(cos), example_of(sin)]
         case _:
             return
@@ -114,8 +115,11 @@ def _rotary_embedding(total: fx.Node) -> None:
             half, (high,) = example.shape[-1] // 2, arguments(negated, "neg") or [None]
         case _:
             return
-    halves = [arguments(low, "getitem"), arguments(high, "getitem")]
-    are_halves = halves == [[x, (..., slice(None, half))], [x, (..., slice(half, None))]]
+    match arguments(low, "getitem"), arguments(high, "getitem"):
+        case [of_low, first], [of_high, second] if _narrowest(of_low) is x and _narrowest(of_high) is x:
+            are_halves = (first, second) == ((..., slice(None, half)), (..., slice(half, None)))
+        case _:
+            return
     takes_tables = all(not table.requires_grad and fused.can_rotate(example, table.shape) for table in tables)
     if are_halves and takes_tables and example.device.type == sizes.DEVICE_TYPE:
         last = _after_casts(total)
