@@ -3,7 +3,7 @@
     python tools/census_layer_norms.py             # every model
     python tools/census_layer_norms.py 'timm/*'    # some
 
-The models are narrow and shallow, and every tensor takes the paths of a large one on a GPU. The norms are counted by
+The models are narrow and shallow, and every tensor takes the paths of a large one. The norms are counted by
 hooks on the original model, and Eaves' kernels by `explain`. The exit status is 1 if under 95% run on Eaves, or if an
 output or a gradient differs.
 """
@@ -12,8 +12,7 @@ import argparse
 import copy
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import eaves.nn
-from eaves.nn.fusion import sizes, transformers
+from eaves.nn.fusion import transformers
 
 Built = tuple[nn.Module, dict[str, Any]]
 """A model, and the arguments of a call."""
@@ -132,12 +131,6 @@ def assert_same(found: dict[str, list[Tensor]], expected: dict[str, list[Tensor]
         torch.testing.assert_close(found[part], tensors, rtol=tolerance, atol=tolerance * scale)
 
 
-@contextmanager
-def _as_if_large() -> Iterator[None]:
-    with mock.patch.object(sizes, "DEVICE_TYPE", "cpu"), mock.patch.dict(transformers.FEWEST_ELEMENTS, cpu=1):
-        yield
-
-
 class Count(NamedTuple):
     on_eaves: int
     total: int
@@ -150,7 +143,7 @@ def count(name: str) -> Count:
     for module in original.modules():
         if _NORM.search(type(module).__name__) and not list(module.children()):
             module.register_forward_hook(lambda *_: calls.append(None))
-    with _as_if_large(), eaves.explain() as launches:
+    with mock.patch.dict(transformers.FEWEST_ELEMENTS, cpu=1), eaves.explain() as launches:
         assert_same(step(converted, arguments), step(original, arguments))
     forwards = [each for each in launches if "layer_norm" in each.code.__module__ and "forward" in each.kernel]
     return Count(len(forwards), len(calls))

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import census
+import census_layer_norms
 
 # For each model: how many of its norms an activation follows.
 NORMS = {
@@ -48,3 +49,12 @@ def test_the_count_comes_from_what_runs(monkeypatch):
     convert = census.eaves.nn.convert
     monkeypatch.setattr(census.eaves.nn, "convert", lambda model: convert(model, skip="layer4"))
     assert census.count("torchvision/resnet18").fused == 13
+
+
+@pytest.mark.parametrize(
+    ("name", "norms"),
+    [("timm/convnext_atto", 9), ("transformers/T5Model", 12), ("diffusers/FluxTransformer2DModel", 20)],
+)
+def test_every_layer_norm_runs_on_eaves(name, norms):
+    pytest.importorskip(name.split("/")[0])
+    assert census_layer_norms.count(name) == (norms, norms)

@@ -79,6 +79,18 @@ def test_whole_models(device, calls, name, expected):
     assert calls == expected
 
 
+def test_the_blocks_of_diffusers_are_replayed_whole(device):
+    pytest.importorskip("diffusers")
+    original, arguments = census.build("diffusers/FluxTransformer2DModel")
+    original, arguments = original.to(device), {key: each.to(device) for key, each in arguments.items()}
+    replayed = convert(copy.deepcopy(original), graph=True)
+    with as_large_on(device):
+        for _ in range(4):
+            found = census.step(replayed, arguments)
+    census.assert_same(found, census.step(original, arguments))
+    assert status(replayed).replayed
+
+
 def with_one_added(self, x):
     y = x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)
     return (y * (1.0 + self.weight.float())).type_as(x)

@@ -96,6 +96,16 @@ def test_torch_fx_traces_a_model_that_takes_keywords(forward):
     assert len({torch.fx.symbolic_trace(each).code for each in original_and_converted(block_with(forward))}) == 1
 
 
+def test_a_class_that_is_allowed_in_the_graph_compiles_and_follows_a_patch():
+    allowed = torch.compiler.allow_in_graph(type("Allowed", (Residual,), {}))
+    original, converted = original_and_converted(nn.Sequential(allowed()))
+    torch.compiler.reset()
+    compiled = torch.compile(converted, backend="eager", fullgraph=True)
+    assert compare(original, compiled) == FUSED
+    allowed.forward = lambda self, x: 3 * self.conv(x)
+    compare(original, compiled)
+
+
 def test_a_method_that_names_its_base_class():
     class Longer(Residual):
         def forward(self, x):

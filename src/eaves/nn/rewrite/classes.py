@@ -38,8 +38,11 @@ def derive(original: type, names: Collection[str], start: Start, members: dict[s
             return subclass
     check_derivable(original)
     namespace = {name: vars(original)[name] for name in _APPEARANCE if name in vars(original)}
+    # Dynamo cannot look methods up in a class that is marked `allow_in_graph`, as the blocks of `diffusers` are. An
+    # empty subclass has the same methods, later patches included, and lacks the mark.
+    owner = _new_class(original, (original,), {})
     for name, method in methods.items():
-        namespace[name] = method_entry(original, name, start)
+        namespace[name] = method_entry(owner, name, start)
         if wrappers.is_made_for_each_subclass(method):
             namespace[name] = wrappers.as_new_outermost(wrappers.copy_calling(method, namespace[name]), method)
     return _new_class(original, (original,), {**namespace, **members, _METHODS: methods, _MEMBERS: members})
