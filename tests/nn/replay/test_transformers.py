@@ -167,7 +167,7 @@ def test_a_sum_that_is_a_result_stays_apart(device, calls):
 class Dropping(nn.Module):
     def __init__(self, layerdrop, keeps_draw=False):
         super().__init__()
-        self.layers, self.norm = nn.ModuleList(linear() for _ in range(3)), nn.LayerNorm(4)
+        self.layers = nn.ModuleList(linear() for _ in range(3))
         self.layerdrop, self.keeps_draw = layerdrop, keeps_draw
 
     def forward(self, x):
@@ -176,8 +176,8 @@ class Dropping(nn.Module):
             if self.keeps_draw:
                 self.last_draw = draw
             if not draw < self.layerdrop:
-                x = x + layer(x)
-        return self.norm(x)
+                x = layer(x).tanh()
+        return x
 
 
 @pytest.mark.parametrize(("rates", "is_whole"), [([0.0], True), ([0.5], False), ([0, 0.5], False)])

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from eaves.nn.fusion import callees
+from eaves.nn.fusion import callees, layer_drop
 from eaves.nn.fusion.dry_run.findings import Site
 from eaves.nn.fusion.dry_run.prediction import predict
 from eaves.nn.fusion.evaluator import start
@@ -43,6 +43,8 @@ def fuse(model: nn.Module) -> None:
         if is_missed and (caller := caller_of(model, name)) is not None:
             needed.setdefault(caller, set())
             at_any_size.update([] if callees.is_layer_norm(module) else [caller])
+        if layer_drop.is_in(forward_of(type(module))):  # Replay can trace such a loop only in its rewritten form.
+            needed.setdefault(module, set())
 
     keeping, helpers = must_keep_class(model), Helpers()
     for module in list(needed):
