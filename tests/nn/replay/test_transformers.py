@@ -167,7 +167,7 @@ def test_a_sum_that_is_a_result_stays_apart(device, calls):
 class Dropping(nn.Module):
     def __init__(self, layerdrop, keeps_draw=False):
         super().__init__()
-        self.layers = nn.ModuleList(linear() for _ in range(3))
+        self.layers, self.norm = nn.ModuleList(linear() for _ in range(3)), nn.LayerNorm(4)
         self.layerdrop, self.keeps_draw = layerdrop, keeps_draw
 
     def forward(self, x):
@@ -176,8 +176,8 @@ class Dropping(nn.Module):
             if self.keeps_draw:
                 self.last_draw = draw
             if not draw < self.layerdrop:
-                x = layer(x).tanh()
-        return x
+                x = x + layer(x)
+        return self.norm(x)
 
 
 @pytest.mark.parametrize(("rates", "is_whole"), [([0.0], True), ([0.5], False), ([0, 0.5], False)])
@@ -190,6 +190,12 @@ def test_layer_drop_is_replayed_while_it_is_off(device, rates, is_whole):
 
     replayed = compare(Dropping(0.0), loop, device)
     assert status(replayed).replayed == is_whole
+
+
+def test_layer_drop_in_a_block_that_has_nothing_to_fuse(cpu_recorder):
+    model = Dropping(0.0)
+    model.norm = nn.Identity()
+    assert status(compare(model, train, "cpu")).replayed
 
 
 def test_a_draw_that_the_model_keeps_is_a_tensor(device):
