@@ -8,7 +8,7 @@ from group_norm_cases import Case as GroupCase
 from row_conv_checks import case, check
 
 import eaves
-from eaves.ops.common.activations import ACTIVATIONS
+from eaves.ops.common.activations import NAMES, QUICK_GELU
 
 Z = [-4, -3, 0, 1, 3, 6, np.nan]
 CORNERS = {
@@ -22,7 +22,7 @@ CORNERS = {
         [-0.0005036, -0.0119457, 0.5, 1.083315, 1.011946, 1],
     ),
 }
-EVERY = [*(name for name in ACTIVATIONS if name not in (None, "swish", "leaky_relu")), ("leaky_relu", -0.3)]
+EVERY = [*(name for name in NAMES if name not in (None, "swish", "leaky_relu")), QUICK_GELU, ("leaky_relu", -0.3)]
 
 
 def through_batch_norm(x, dy, activation):

@@ -11,7 +11,7 @@ from eaves.ops.common import activations, normal
 from eaves.ops.common.activations import ACTIVATIONS, Keeps, lookup
 from eaves.runtime.accuracy import Expected, assert_close
 
-EVERY = [*map(lookup, filter(None, ACTIVATIONS)), lookup(("leaky_relu", -2.5))]
+EVERY = [*filter(None, ACTIVATIONS.values()), lookup(("leaky_relu", -2.5))]
 Z = np.concatenate([np.arange(-8, 8.5, 0.5), np.random.default_rng(0).normal(0, 3, 100)])
 
 
@@ -65,7 +65,17 @@ def test_names_and_slopes():
 
 @pytest.mark.parametrize(
     "argument",
-    ["tanh", "ReLU", 1, (), ("relu", 0.1), ("leaky_relu",), ("leaky_relu", np.nan), ("leaky_relu", np.inf)],
+    [
+        "tanh",
+        "quick_gelu",
+        "ReLU",
+        1,
+        (),
+        ("relu", 0.1),
+        ("leaky_relu",),
+        ("leaky_relu", np.nan),
+        ("leaky_relu", np.inf),
+    ],
     ids=str,
 )
 def test_anything_else_is_refused(argument):

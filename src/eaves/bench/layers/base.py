@@ -177,7 +177,7 @@ class Layer(ABC):
         return [axis for axis in range(len(self.shape)) if axis not in axes]
 
 
-ACTIVATIONS = [name for name, record in activations.ACTIVATIONS.items() if name and name == record.name]
+ACTIVATIONS = [name for name in activations.NAMES if name and name == activations.lookup(name).name]
 
 
 def batch_of(size: int, name: str, op: str, sample: Sequence[int], dtype: str, /, **options: object) -> Workload:

@@ -67,8 +67,8 @@ def batch_norm(
         eps: Added to the variance.
         channel_axis: The axis, or the axes, that make up the channels.
         residual: An array like `x`, added before the activation.
-        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu",
-            "gelu_tanh" or "quick_gelu".
+        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu" or
+            "gelu_tanh".
         lengths: Each sample's length, for `x` of shape (N, C, T) or (N, T, C). Padding is left out of the statistics,
             and gives zeros.
         out: Receives the result, and may overlap the inputs. With an int8 `x`, an int8 `out` makes a quantized call.

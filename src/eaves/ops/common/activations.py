@@ -272,7 +272,7 @@ GELU_TANH = Activation(
     reference=Formulas(_gelu_tanh_reference, _gelu_tanh_backward_reference),
 )
 
-# CLIP's approximation of GELU is z * sigmoid(_STEEPNESS * z).
+# CLIP's approximation of GELU is z * sigmoid(_STEEPNESS * z). Only `convert` uses it, so users cannot name it.
 _STEEPNESS = 1.702
 
 
@@ -302,7 +302,8 @@ ACTIVATIONS = {
     each.name: each for each in (IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, QUICK_GELU)
 }
 ACTIVATIONS["swish"] = SILU
-_NAMES = tuple(ACTIVATIONS)
+NAMES = tuple(name for name in ACTIVATIONS if name != QUICK_GELU.name)
+"""The names that users may pass."""
 
 Argument = str | tuple[str, float] | None
 """How users name an activation."""
@@ -323,7 +324,7 @@ def lookup(argument: Any) -> Activation:
     if argument is None:
         return IDENTITY
     if not isinstance(argument, (tuple, list)):
-        checks.choice("activation", argument, _NAMES)
+        checks.choice("activation", argument, NAMES)
         return ACTIVATIONS[argument]
     if len(argument) != 2 or argument[0] != LEAKY_RELU.name:
         raise ValueError(f"activation must be a name or the pair ('leaky_relu', slope), not {argument!r}")
@@ -332,5 +333,5 @@ def lookup(argument: Any) -> Activation:
 
 def restore(name: str | None, slope: float) -> Activation:
     """The record with this `name` and `slope`."""
-    activation = lookup(name)
+    activation = QUICK_GELU if name == QUICK_GELU.name else lookup(name)
     return activation if slope == activation.slope else replace(activation, slope=slope)

@@ -51,8 +51,8 @@ def depthwise_conv(
             "valid" is none. "same" keeps the lengths, and needs a stride of 1.
         dilation: The distance between taps, given as `stride` is.
         channel_axis: 1 or -1.
-        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu",
-            "gelu_tanh" or "quick_gelu".
+        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu" or
+            "gelu_tanh".
         out: An array to write the result to. It may overlap `x`.
 
     Returns:

@@ -57,8 +57,8 @@ def group_norm(
         eps: Added to the variance.
         channel_axis: The axis of the channels.
         residual: An array with the result's shape and type, added before the activation.
-        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu",
-            "gelu_tanh" or "quick_gelu".
+        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu" or
+            "gelu_tanh".
         dtype: The result's type. By default it is that of `out`, else float32 under CUDA autocast, else that of `x`.
         out: Receives the result, and may overlap the inputs.
         return_saved: Whether to return what `group_norm_backward` needs.

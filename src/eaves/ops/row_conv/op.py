@@ -49,8 +49,8 @@ def row_conv(
         lookback: How many taps lie before `t`. 0 only looks ahead, and `context - 1` is causal.
         dilation: The distance between taps, in rows.
         bias: `(width,)`.
-        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu",
-            "gelu_tanh" or "quick_gelu".
+        activation: None, "relu", "relu6", "leaky_relu", `("leaky_relu", slope)`, "hardswish", "silu", "gelu" or
+            "gelu_tanh".
         lengths: For padded `x`, the length of each sequence. The result is 0 in the padding.
         state: `(sequences, lookback * dilation, width)`: the rows before each sequence, in place of zeros.
         return_state: Whether to return the `state` for the next call too. The filter must be causal.

@@ -18,7 +18,7 @@ def activation_of(function: Callable[[Tensor], Tensor]) -> Activation | None:
     x = torch.linspace(-4, 4, 64, dtype=torch.float64, device="cpu").sinh()
     y = function(x.clone())
     names = [name for name, known in ACTIVATIONS.items() if torch.allclose(y, known(x), rtol=0, atol=1e-8)]
-    return activations.lookup(names[0]) if names else None
+    return activations.ACTIVATIONS[names[0]] if names else None
 
 
 def written_activation(x: Tensor, name: str, widens: bool) -> Tensor:
@@ -26,4 +26,6 @@ def written_activation(x: Tensor, name: str, widens: bool) -> Tensor:
     return ACTIVATIONS[name](x.to(widened_type(x) or x.dtype) if widens else x)
 
 
-calls.own_function(written_activation, lambda x, name, widens: Activate(x, activations.lookup(name), widens=widens))
+calls.own_function(
+    written_activation, lambda x, name, widens: Activate(x, activations.ACTIVATIONS[name], widens=widens)
+)
