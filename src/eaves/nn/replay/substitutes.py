@@ -102,7 +102,7 @@ def _clone(x: Tensor, *, memory_format: Any = None, dtype: Any = None, **place: 
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    """A cache of `transformers` starts as an empty part."""
+    """A part may be empty, as when `transformers` adds the first keys to a cache."""
     filled = [each for each in parts if each.numel()]
     if not (filled and _are_large(*parts, times=1 / len(filled))):
         return None

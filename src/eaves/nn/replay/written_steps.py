@@ -157,12 +157,15 @@ def _transposed_linear(result: fx.Node) -> None:
     """`addmm(bias, x.view(-1, features), weight).view(*x.shape[:-1], -1)`."""
     product, *_ = arguments(result, "view") or [None]
     match arguments(product, "addmm"):
-        case [bias, rows, weight] if product.users.keys() == {result} and example_of(bias).ndim == 1:
+        case [bias, rows, weight] if only_user(product) is result and example_of(bias).ndim == 1:
             x, *_ = arguments(rows, "view") or [None]
-            if is_steady(x) and example_of(result).shape == (*example_of(x).shape[:-1], len(example_of(bias))):
-                is_plain = example_of(weight).shape == (example_of(x).shape[-1], len(example_of(bias)))
-                if is_plain and is_steady(weight) and is_steady(bias):
-                    _replace(result, transposed_linear, x, weight, bias)
+        case _:
+            return
+    if not (all(map(is_steady, (x, weight, bias))) and example_of(x).ndim):
+        return
+    (*leading, features), width = example_of(x).shape, len(example_of(bias))
+    if example_of(weight).shape == (features, width) and example_of(result).shape == (*leading, width):
+        _replace(result, transposed_linear, x, weight, bias)
 
 
 # Reading and editing the graph.
